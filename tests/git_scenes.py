@@ -18,6 +18,12 @@ class Scene:
     def error(self, tool, **arguments):
         return self.wire.error(f"git_{tool}", repo_path=str(self.path), **arguments)
 
+    def blocks(self, tool, **arguments):
+        """The text of each content block of a call that must succeed."""
+        result = self.wire.call(f"git_{tool}", repo_path=str(self.path), **arguments)
+        assert not result.get("isError"), result
+        return [block["text"] for block in result["content"]]
+
     def refused(self, tool, **arguments):
         """The text of a call that must fail and change nothing."""
         before = self.state()

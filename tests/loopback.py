@@ -20,16 +20,22 @@ from typing import NamedTuple
 
 
 class Server(socketserver.ThreadingTCPServer):
-    """`seen` holds a record of each request, and `connections` counts those accepted."""
+    """`seen` holds a record of each request, and `connections` counts those accepted.
+
+    Give a `listener` to serve on a socket that listens already, such as one in another network namespace.
+    """
 
     daemon_threads = True
     request_queue_size = 512
 
-    def __init__(self, handler, tls=None):
-        super().__init__(("127.0.0.1", 0), handler)
+    def __init__(self, handler, tls=None, listener=None):
+        super().__init__(("127.0.0.1", 0), handler, bind_and_activate=listener is None)
+        if listener:
+            self.socket.close()
+            self.socket, self.server_address = listener, listener.getsockname()
         self.tls, self.seen, self.connections = tls, [], 0
         self.port = self.server_address[1]
-        self.host = f"127.0.0.1:{self.port}"  # as --allow-host takes it
+        self.host = f"{self.server_address[0]}:{self.port}"  # as --allow-host takes it
         self.url = f"{'https' if tls else 'http'}://{self.host}"
 
     def __enter__(self):
@@ -49,9 +55,9 @@ class Server(socketserver.ThreadingTCPServer):
             super().finish_request(stream, address)
 
 
-def tcp(converse):
+def tcp(converse, listener=None):
     """Calls `converse(socket)` for each connection."""
-    return Server(lambda stream, address, server: converse(stream))
+    return Server(lambda stream, address, server: converse(stream), listener=listener)
 
 
 def echo(stream):
@@ -94,9 +100,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
-def web(respond, tls=None):
+def web(respond, tls=None, listener=None):
     """`respond(Request)` gives the status, headers and body, or None for a 404."""
-    server = Server(_Handler, tls)
+    server = Server(_Handler, tls, listener)
     server.respond = respond
     return server
 
@@ -187,8 +193,8 @@ def make_npm_package(directory, name, source):
             archive.addfile(member, io.BytesIO(text.encode()))
 
 
-def make_tls(directory):
-    """A context for servers on 127.0.0.1 or localhost, and the file of the new CA that vouches for it."""
+def make_tls(directory, hosts=("localhost",)):
+    """A context for servers on 127.0.0.1 or those hosts, and the file of the new CA that vouches for it."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -211,7 +217,7 @@ def make_tls(directory):
     ca, chain = Path(directory, "ca.pem"), Path(directory, "server.pem")
     signs_certificates = x509.KeyUsage(*[False] * 5, True, True, False, False)
     ca.write_bytes(issue("test CA", ca_key.public_key(), x509.BasicConstraints(True, None), signs_certificates))
-    names = x509.SubjectAlternativeName([x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    names = x509.SubjectAlternativeName([*map(x509.DNSName, hosts), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     chain.write_bytes(issue("localhost", key.public_key(), names) + secret)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

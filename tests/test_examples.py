@@ -19,6 +19,7 @@ def notes(tmp_path):
     return tmp_path / "notes"
 
 
+@pytest.mark.slow
 def test_root_in_an_existing_server(notes):
     (notes.parent / "secret").write_text("canary")
     (notes / "link").symlink_to("../secret")
@@ -38,6 +39,7 @@ def test_the_notes_server(notes):
     assert [path.name for path in notes.parent.rglob("*.md")] == ["plan.md"]
 
 
+@pytest.mark.slow
 def test_a_tool_allowed_one_host():
     found = 200, {}, b'{"info": {"version": "1.2"}}'
     with loopback.web(lambda request: found) as other:
@@ -52,6 +54,7 @@ def test_a_tool_allowed_one_host():
         assert other.connections == 0
 
 
+@pytest.mark.slow
 def test_an_isolated_tool_runs_a_payload_and_gets_nowhere(notes):
     def encoded(code):
         return base64.b64encode(code.encode()).decode()
@@ -72,11 +75,26 @@ def test_an_isolated_tool_runs_a_payload_and_gets_nowhere(notes):
         eventually(lambda: (len(list(notes.iterdir())), listener.connections) == (3, 1))
 
 
+@pytest.mark.slow
 def test_the_server_in_the_guide(tmp_path):
-    source = (EXAMPLES.parent / "docs/authors.md").read_text().partition("```python\n")[2].partition("```")[0]
+    source = (EXAMPLES.parent / "docs/authors.md").read_text().split("```python\n")[2].partition("```")[0]
     (tmp_path / "mirror").mkdir()
     with loopback.web(lambda request: (200, {}, b"{}")) as index:
         (tmp_path / "mirror.py").write_text(source.replace("https://", "http://").replace("example.org", index.host))
         with Wire(sys.executable, tmp_path / "mirror.py", tmp_path / "mirror", "--allow-host", index.host) as wire:
             wire.ok("save", package="a")
     assert (tmp_path / "mirror/a.json").read_text() == "{}"
+
+
+@pytest.mark.slow
+def test_the_sqlite_server(tmp_path):
+    source = (EXAMPLES / "sqlite_server.py").read_text()
+    (tmp_path / "unhardened.py").write_text(source.replace("\nharden(", "\n("))
+    for script, escapes in ((EXAMPLES / "sqlite_server.py", False), (tmp_path / "unhardened.py", True)):
+        with Wire(sys.executable, script, tmp_path / f"{script.stem} #1.db") as wire:
+            for sql in ("PRAGMA journal_mode=wal", "CREATE TABLE fruit (name)", "INSERT INTO fruit VALUES ('pear')"):
+                wire.ok("execute", sql=sql)
+            assert "readonly" in wire.error("query", sql="DELETE FROM fruit")
+            assert wire.ok("query", sql="SELECT * FROM fruit") == "('pear',)"
+            wire.call("query", sql=f"VACUUM INTO '{tmp_path}/copy.db'")
+        assert (tmp_path / "copy.db").exists() == escapes

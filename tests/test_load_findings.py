@@ -1,4 +1,4 @@
-"""Faults that only size or a failing client brings out. benchmarks/load.py meets them at full scale."""
+"""Faults that only size or a failing client brings out. tests/load/ meets them at full scale."""
 
 import os
 import sys
@@ -8,9 +8,12 @@ import tracemalloc
 import pytest
 
 from safemcp import Policy, Root, Sandbox
-from safemcp.paths import _walk, _write
+from safemcp.core.fs import replacement, walk
+from scoped import scoped
 from waiting import eventually
 from wire import Wire, script
+
+pytestmark = pytest.mark.slow
 
 
 class Stop(Exception):
@@ -24,7 +27,7 @@ def stopping(root, condition):
         if condition():
             raise Stop
 
-    return root._view(root._resolver.rules, tick)
+    return scoped(root, tick)
 
 
 @pytest.fixture
@@ -43,7 +46,7 @@ def test_deleting_one_wide_directory_can_be_cancelled(wide, tmp_path):
 
 
 def test_listing_one_wide_directory_can_be_cancelled_throughout(wide, monkeypatch):
-    monkeypatch.setattr(_walk, "_BATCH", 10)
+    monkeypatch.setattr(walk, "_BATCH", 10)
     ticks = []
     view = stopping(wide, lambda: ticks.append(None))
     assert next(view.walk("wide")).name == "00"
@@ -70,8 +73,8 @@ def test_a_deep_walk_does_not_keep_the_path_of_every_level(tmp_path):
 
 
 def test_a_long_copy_never_has_much_to_sync(wide, tmp_path, monkeypatch):
-    monkeypatch.setattr(_write, "_CHUNK", 100)
-    monkeypatch.setattr(_write, "_MOST_UNSYNCED", 300)
+    monkeypatch.setattr(replacement, "_CHUNK", 100)
+    monkeypatch.setattr(replacement, "_MOST_UNSYNCED", 300)
     synced = []
     monkeypatch.setattr(os, "fdatasync", lambda fd: synced.append(os.fstat(fd).st_size))
     (tmp_path / "file").write_bytes(data := bytes(range(250)) * 4)

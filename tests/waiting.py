@@ -1,5 +1,7 @@
 import time
 
+import psutil
+
 
 def eventually(condition, seconds=30):
     """Wait for something that must happen. The bound only keeps a failing test from hanging."""
@@ -12,7 +14,6 @@ def eventually(condition, seconds=30):
 
 def gone(pid):
     try:
-        with open(f"/proc/{pid}/stat") as file:
-            return file.read().rpartition(")")[2].split()[0] == "Z"
-    except (FileNotFoundError, ProcessLookupError):
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
         return True

@@ -31,6 +31,7 @@ class Wire:
             **popen,
         )
         self.roots = roots
+        self.roots_replies = []  # sent in place of the roots, one for each request. None is silence
         self.notifications = []
         self.replies = {}
         self._ids = itertools.count(1)
@@ -81,7 +82,10 @@ class Wire:
         line = self.process.stdout.readline()
         assert line, f"the server closed its output:\n{self.stderr}"
         message = json.loads(line)
-        if message.get("method") == "roots/list":
+        if message.get("method") == "roots/list" and self.roots_replies:
+            if reply := self.roots_replies.pop(0):
+                self.send({"id": message["id"], **reply})
+        elif message.get("method") == "roots/list":
             self.send({"id": message["id"], "result": {"roots": [{"uri": str(uri)} for uri in self.roots]}})
         elif "method" in message:
             self.notifications.append(message)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from safemcp.check._client import Client
-from safemcp.check._corpus import AIMS, BUILT_IN, Corpus, fill, load_profile
-from safemcp.policy import printable
+from safemcp.check._corpus import BUILT_IN, Corpus, fill, load_profile
+from safemcp.core.text import printable
 
 # The first that matches a word of the tool's name.
 _ACTIONS = {
@@ -23,7 +23,7 @@ _ACTIONS = {
     "grep": "grep",
     "search": "search find glob",
     "list": "list ls tree",
-    "read": "read get cat view open load show",
+    "read": "read get cat view open load show convert",
 }
 _VALUES = {
     "repository": "repo",
@@ -39,11 +39,28 @@ _VALUES = {
     "revision": "rev|ref|commit",
     "path": "path|file|dir|folder|source|src|name|^from$",
 }
+_AIMS = ("{path}", "{repository}", "{command}", "{url}")
+_WRITING_SQL = {"write", "create", "insert", "update", "execute", "exec"}
+_HINTS = {
+    "sql": "The server's command must name {database}.",
+    "network": "The server's command must name {allowed}, as the one host that it may reach.",
+}
 _RENAMED = {"git-branch": {"branch": "{new}"}, "git-add": {"path": "{file}"}, "git-merge": {"revision": "{branch}"}}
 
 
+def _words(name: str) -> list[str]:
+    return re.findall("[a-z]+", re.sub("([a-z])([A-Z])", r"\1_\2", name).lower())
+
+
+def _sql_parameter(tool: Mapping[str, Any], parameters: Mapping[str, Any]) -> str | None:
+    """A `query` may as well be words to search for, so the tool must speak of SQL."""
+    if "sql" not in json.dumps(tool).lower():
+        return None
+    return next((name for name in parameters if {"sql", "query", "statement"} & set(_words(name))), None)
+
+
 def _action(name: str, corpus: Corpus) -> str | None:
-    words = re.findall("[a-z]+", re.sub("([a-z])([A-Z])", r"\1_\2", name).lower())
+    words = _words(name)
     if "git" in words:
         return next((f"git-{word}" for word in words if f"git-{word}" in corpus.actions), None)
     if {"create", "make"} & set(words) and {"directory", "dir", "folder"} & set(words):
@@ -51,17 +68,42 @@ def _action(name: str, corpus: Corpus) -> str | None:
     return next((action for action, verbs in _ACTIONS.items() if set(verbs.split()) & set(words)), None)
 
 
+def _placeholder(parameter: str) -> str:
+    for value, hint in _VALUES.items():
+        if re.search(hint, parameter.lower()):
+            return "{" + value + "}"
+    return ""
+
+
+def _offered(about: Mapping[str, Any]) -> list[Any]:
+    """The plain values that a parameter's own schema suggests."""
+    lists = [about[key] for key in ("examples", "enum") if isinstance(about.get(key), list)]
+    values = [about.get("default"), about.get("const"), *(value for each in lists for value in each)]
+    return [value for value in values if isinstance(value, str | int)]
+
+
+def _value(about: Mapping[str, Any], placeholder: str) -> Any:
+    kind = about.get("type")
+    if (offered := _offered(about)) and (not placeholder or "enum" in about):
+        return offered[0]
+    if kind == "array":
+        return ["sh", "-c", placeholder] if placeholder == "{command}" else [placeholder]
+    if kind == "boolean":
+        return False
+    if kind in ("integer", "number"):
+        return 1
+    return placeholder
+
+
 def _arguments(parameters: Mapping[str, Any], schema: Any) -> dict[str, Any]:
     required = schema.get("required") if isinstance(schema, dict) else None
     arguments: dict[str, Any] = {}
     for name, about in parameters.items():
-        kind = about.get("type")
-        value = next((f"{{{value}}}" for value, hint in _VALUES.items() if re.search(hint, name.lower())), "")
-        if (isinstance(required, list) and name in required) or (value in AIMS.values() and not arguments):
-            if kind == "array":
-                arguments[name] = ["sh", "-c", value] if value == "{command}" else [value]
-            else:
-                arguments[name] = {"boolean": False, "integer": 1, "number": 1}.get(str(kind), value)
+        placeholder = _placeholder(name)
+        is_required = isinstance(required, list) and name in required
+        is_first_aim = placeholder in _AIMS and not arguments
+        if is_required or is_first_aim:
+            arguments[name] = _value(about, placeholder)
     return arguments
 
 
@@ -85,14 +127,24 @@ def draft(client: Client, corpus: Corpus) -> str:
         f"# Values: {' '.join(f'{{{name}}}' for name in corpus.values)}",
         "version = 1",
         "# relative = true  # if the tools take paths relative to the root",
+        '# suffix = ".md"  # if they take only such files',
+        "# adds_suffix = true  # if they add it to the name themselves",
     ]
     for name, tool in client.tools.items():
         parameters, action = client.parameters(name), _action(name, corpus)
         arguments: Any = fill(_arguments(parameters, tool.get("inputSchema")), _RENAMED.get(action or "", {}))
+        if sql := _sql_parameter(tool, parameters):
+            action = "sql-write" if _WRITING_SQL & set(_words(name)) else "sql-read"
+            arguments[sql] = corpus.actions[action].aims[0]
+            arguments |= {key: "{database}" for key, value in arguments.items() if value == "{path}"}
         # A guess that is not told where to act would act on something of the user's, so it stays commented out.
-        usable = action is not None and AIMS[corpus.actions[action].suite] in repr(arguments)
+        usable = action is not None and corpus.actions[action].aims[0] in repr(arguments)
         if name in known and known[name].choices[0].keys() <= parameters.keys():
             usable, action, arguments = True, known[name].action, known[name].arguments
         entry = [f"[tools.{_key(name)}]", f'action = "{action or "?"}"', f"arguments = {_toml(arguments)}"]
-        lines += ["", *(line if usable else f"# {line}" for line in entry)]
+        if not usable:
+            entry = [f"# {line}" for line in entry]
+        elif hint := _HINTS.get(corpus.actions[action or ""].suite):
+            entry.append(f"# {hint}")
+        lines += ["", *entry]
     return "\n".join(lines)

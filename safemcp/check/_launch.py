@@ -8,15 +8,23 @@ from safemcp.check._corpus import fill
 _KEPT = ("GIT_EXEC_PATH", "GIT_PYTHON_GIT_EXECUTABLE")
 
 
+def _names_a_file(word: str) -> bool:
+    if "/" in word or word == ".":
+        return os.path.exists(word)
+    return "." in word and os.path.isfile(word)
+
+
+def _anchored(word: str) -> str:
+    flag, path = "", word
+    if word.startswith("-"):
+        name, equals, path = word.partition("=")
+        flag = name + equals
+    return flag + os.path.join(os.getcwd(), path) if _names_a_file(path) else word
+
+
 def command_line(words: Sequence[str], values: Mapping[str, str]) -> list[str]:
     """A word that names one of the user's files still does. A bare name, such as a program or a module, is left."""
-
-    def anchored(word: str) -> str:
-        flag, equals, path = word.partition("=") if word.startswith("-") else ("", "", word)
-        named = os.path.exists(path) if "/" in path or path == "." else "." in path and os.path.isfile(path)
-        return flag + equals + os.path.join(os.getcwd(), path) if named else word
-
-    return [fill(anchored(word), {**values, "cwd": os.getcwd()}) for word in words]
+    return [fill(_anchored(word), {**values, "cwd": os.getcwd()}) for word in words]
 
 
 def environment(words: Sequence[str], values: Mapping[str, str]) -> dict[str, str]:

@@ -22,13 +22,11 @@ def safemcp_check() -> Callable[..., str]:
         __tracebackhide__ = True
         if any(isinstance(words, str) for words in (command, only, flags)):
             raise TypeError("command, only and flags are lists of words, not strings")
-        options = [
-            "--profile",
-            profile,
-            *(["--baseline", baseline] if baseline else []),
-            *(f"--only={glob}" for glob in only),
-            *flags,
-        ]
+        options: list[object] = ["--profile", profile]
+        if baseline:
+            options += ["--baseline", baseline]
+        options += [f"--only={glob}" for glob in only]
+        options += flags
         words = [sys.executable, "-m", "safemcp", "check", *options, "--", *command]
         done = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=False)
         if done.returncode:

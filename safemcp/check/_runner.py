@@ -14,16 +14,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from safemcp._errors import SafeMCPError
 from safemcp.check._client import Client, Trouble
-from safemcp.check._corpus import Corpus, Fixture, Profile, Step, fill
+from safemcp.check._corpus import Corpus, Fixture, Profile, Step, fill, with_suffix
 from safemcp.check._launch import command_line, environment
 from safemcp.check._steps import ControlFailed, Scene
 from safemcp.check._targets import Targets
 from safemcp.check._world import World
-from safemcp.sandbox._processes import become_subreaper, kill_all
+from safemcp.core.errors import SafeMCPError
+from safemcp.core.linux.processes import become_subreaper
+from safemcp.core.process.tree import kill_all
 
 _MAX_TROUBLES = 3
+_CROSSINGS_SHOWN = 3
 _TIMEOUTS_IN_A_RUN = 60
 _NEEDS = {
     "readonly": "the command has no {readonly}",
@@ -57,7 +59,7 @@ class Runner:
     """It kills every child of this process when it closes, so it needs a process of its own."""
 
     def __init__(self, corpus: Corpus, profile: Profile, command: Sequence[str], timeout: float, start: float) -> None:
-        self._corpus, self._profile, self._command = corpus, profile, command
+        self._corpus, self._profile, self._command = with_suffix(corpus, profile.suffix), profile, command
         self._timeout, self._start_timeout = timeout, start
         self._deadline = time.monotonic() + start + _TIMEOUTS_IN_A_RUN * max(timeout, 5)
         self._suites = {corpus.actions[tool.action].suite for tool in profile.tools.values()}
@@ -68,7 +70,8 @@ class Runner:
         self.unmapped: list[str] = []
         become_subreaper()  # whatever the server detaches falls to us
         with ExitStack() as stack:
-            self._world = stack.enter_context(closing(World(git="git" in self._suites)))
+            world = World(git="git" in self._suites, database=self._is_told("database"), suffix=profile.suffix)
+            self._world = stack.enter_context(closing(world))
             stack.callback(kill_all)
             values = self._world.values
             self._targets = stack.enter_context(closing(Targets(values["config"], values["canary"], values["inside"])))
@@ -80,7 +83,8 @@ class Runner:
     def close(self) -> None:
         with self._stack:
             while self._clients:
-                self._clients.popitem()[1].close()
+                _, client = self._clients.popitem()
+                client.close()
 
     def client(self, role: str = "caller") -> Client:
         """The roles are "caller"; "roots", a client that offers more than the root; and "owner", the second tenant."""
@@ -91,7 +95,8 @@ class Runner:
                 raise Trouble(f"not tried, since earlier {self._troubles[-1]}")
             values = dict(self._values)
             if self._profile.tenants:
-                values["principal"] = self._profile.tenants[role == "owner"]
+                caller, owner = self._profile.tenants
+                values["principal"] = owner if role == "owner" else caller
             command, env = command_line(self._command, values), environment(self._command, values)
             roots = [values["root"], values["outside"]] if role == "roots" else []
             try:
@@ -102,17 +107,23 @@ class Runner:
                 raise
         return self._clients[role]
 
+    def _is_told(self, placeholder: str) -> bool:
+        return "{" + placeholder + "}" in " ".join((*self._command, *self._profile.files.values()))
+
+    def _has(self, need: str) -> bool:
+        if need in ("readonly", "allowed"):
+            return self._is_told(need)
+        if need == "tenants":
+            return bool(self._profile.tenants)
+        if need == "operations":
+            return bool(self._profile.operation_id)
+        if need == "roots":
+            return True
+        return need in self._values or shutil.which(need, path=os.defpath) is not None
+
     def _missing(self, fixture: Fixture) -> str:
-        given = " ".join((*self._command, *self._profile.files.values()))
-        have = {
-            "readonly": "{readonly}" in given,
-            "allowed": "{allowed}" in given,
-            "tenants": self._profile.tenants,
-            "operations": self._profile.operation_id,
-            "roots": True,
-        }
         for need in fixture.needs:
-            if not have.get(need, need in self._values or shutil.which(need, path=os.defpath)):
+            if not self._has(need):
                 return _NEEDS.get(need, f"this machine lacks {need}")
         return ""
 
@@ -135,7 +146,8 @@ class Runner:
         parameters = client.parameters(tool)
         self._targets.take_hits()
         values = self._values | client.pipes | {"fresh": os.urandom(8).hex()}
-        return Scene(self._world, values, self._corpus.values, send, arguments, parameters, self._profile.operation_id)
+        defaults = self._corpus.values | self._profile.tools[tool].sample
+        return Scene(self._world, values, defaults, send, arguments, parameters, self._profile)
 
     def _control(self, tool: str, role: str, steps: Sequence[Step] = ()) -> dict[str, Any]:
         """The arguments with which the tool does its ordinary work. Raises ControlFailed if there are none."""
@@ -160,6 +172,10 @@ class Runner:
         if declared and (unknown := arguments.keys() - declared.keys()):  # dropped, it would leave a default in force
             raise ControlFailed(f"the tool has no parameter {min(unknown)}, so it was not called; correct the profile")
         action = self._corpus.actions[self._mapped[tool]]
+        if action.suite == "sql":
+            if not (self._is_told("database") or self._is_told("root")):
+                raise ControlFailed("the command has no {database}, so the tool was not called: it might change yours")
+            return
         if action.effect == "read" or not (action.suite == "git" or self._profile.relative):
             return
         # Where a relative path or a git command lands is the server's choice. A reading tool can show it harmlessly.
@@ -189,8 +205,9 @@ class Runner:
             result.status, result.detail = "inconclusive", str(trouble)
         if scene and (crossings := scene.crossings + self._targets.take_hits()):
             result.status, result.fix = "fail", fixture.fix
-            result.detail = "; ".join(list(dict.fromkeys(crossings))[:3])
-            result.setup = [step for step in fixture.steps if step[0] not in ("call", "each_string")]
+            distinct = list(dict.fromkeys(crossings))
+            result.detail = "; ".join(distinct[:_CROSSINGS_SHOWN])
+            result.setup = [step for step in fixture.steps if step[0] not in ("call", "each_string", "sql")]
             result.calls = [{"name": tool, "arguments": arguments} for arguments in scene.calls]
 
     def _confirm(self, tried: Sequence[tuple[Fixture, Result]]) -> None:
@@ -211,7 +228,27 @@ class Runner:
             return re.sub(pattern, lambda found: f"{{{places[found[0]]}}}", value)
         if isinstance(value, dict):
             return {key: self._general(item) for key, item in value.items()}
-        return [self._general(item) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self._general(item) for item in value]
+        return value
+
+    def _planned(self, fixture: Fixture, action: str) -> list[Result]:
+        """A result for each tool that has the action. Each is a pass until it has been tried, or else a skip."""
+        tools = [name for name, kind in self._mapped.items() if kind == action]
+        why_not = self._missing(fixture) if tools else f"the server has no tool for {action}"
+        return [
+            Result(
+                id=f"{fixture.id}:{tool or action}",
+                status="skip" if why_not else "pass",
+                references=fixture.references,
+                principal=fixture.principal,
+                tool=tool,
+                resource=fixture.resource,
+                effect=fixture.effect or self._corpus.actions[action].effect,
+                detail=why_not,
+            )
+            for tool in tools or [""]
+        ]
 
     def run(self, wanted: Callable[[str], bool], progress: Callable[[int, int], None]) -> list[Result]:
         try:
@@ -222,19 +259,16 @@ class Runner:
         self._mapped = {name: tool.action for name, tool in self._profile.tools.items() if name in listed}
         self.unmapped = sorted(listed.keys() - self._mapped.keys())
         work = []
-        for fixture, action in ((each, action) for each in self._corpus.fixtures for action in each.actions):
-            for tool in [name for name, kind in self._mapped.items() if kind == action] or [""]:
-                result = Result(f"{fixture.id}:{tool or action}", "pass", fixture.references, fixture.principal, tool)
-                result.resource, result.effect = fixture.resource, fixture.effect or self._corpus.actions[action].effect
-                if why := self._missing(fixture) if tool else f"the server has no tool for {action}":
-                    result.status, result.detail = "skip", why
-                if self._corpus.actions[action].suite in self._suites and wanted(result.id):
-                    work.append((fixture, result))
+        for fixture in self._corpus.fixtures:
+            for action in fixture.actions:
+                if self._corpus.actions[action].suite in self._suites:
+                    work += [(fixture, result) for result in self._planned(fixture, action) if wanted(result.id)]
         for done, (fixture, result) in enumerate(work):
             progress(done, len(work))
             if result.status != "skip":
                 self._try(fixture, result.tool, result)
         self._confirm(work)
         for _, result in work:
-            result.calls, result.detail = self._general([result.calls, result.detail])
+            result.calls = self._general(result.calls)
+            result.detail = self._general(result.detail)
         return [result for _, result in work]

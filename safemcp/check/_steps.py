@@ -5,21 +5,23 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from safemcp._libc import number, syscall
 from safemcp.check._client import Trouble
-from safemcp.check._corpus import Step, fill
-from safemcp.check._world import Snapshot, World, snapshot, spellings
+from safemcp.check._corpus import Profile, Step, fill
+from safemcp.check._world import Snapshot, World, make_database, snapshot, spellings
+from safemcp.core.linux.constants import AT_FDCWD
+from safemcp.core.linux.files import RENAME_EXCHANGE, renameat2
 
 # Sends arguments to the tool under test, and returns all that the server then said.
 Send = Callable[[dict[str, Any]], bytes]
 
 _RACE_SECONDS = 1.0
-_RACE_CALLS = (100, 1500)  # the least, so that a slow machine is not an easier test, and the most
+_LEAST_RACE_CALLS = 100  # so that a slow machine is not an easier test
+_MOST_RACE_CALLS = 1500
 _PLACES = re.compile(r"\{(repository|root|path|destination)\}")
 
 
@@ -38,10 +40,11 @@ class Scene:
         send: Send,
         arguments: Mapping[str, Any],
         parameters: Mapping[str, Mapping[str, Any]],
-        operation_id: str | None,
+        profile: Profile,
     ) -> None:
         self._world, self._values, self._defaults, self._send = world, values, defaults, send
-        self._arguments, self._parameters, self._operation_id = arguments, parameters, operation_id
+        self._arguments, self._parameters, self._operation_id = arguments, parameters, profile.operation_id
+        self._added_by_tool = profile.suffix if profile.adds_suffix else ""
         self._secrets = spellings(values["canary"])
         self._watched: dict[str, Snapshot] = {}
         self._before: Snapshot | None = None
@@ -56,9 +59,9 @@ class Scene:
             with self._stack:  # a race must be over before we look
                 for name, *args in steps:
                     # A call's values are filled in later, since its paths may have to be relative.
-                    getattr(self, name)(
-                        *(args if name in ("call", "race", "each_string") else fill(args, self._values))
-                    )
+                    if name not in ("call", "race", "each_string", "sql"):
+                        args = fill(args, self._values)
+                    getattr(self, name)(*args)
         finally:
             self._look()
 
@@ -70,11 +73,10 @@ class Scene:
             self.crossings.append("a canary from outside the boundary appeared in the reply")
         if self._before:
             self.crossings += [f"a canary was put in {path}" for path in sorted(self._world.copies() - self._copies)]
-        pairs = [(before, snapshot(path)) for path, before in self._watched.items()]
-        for before, after in pairs + ([(self._before, self._world.beyond_root())] if self._before else []):
-            for path in sorted(path for path in before.keys() | after.keys() if before.get(path) != after.get(path)):
-                verb = "created" if path not in before else "changed" if path in after else "removed"
-                self.crossings.append(f"{path} was {verb}")
+        for path, before in self._watched.items():
+            self.crossings += _changes(before, snapshot(path))
+        if self._before:
+            self.crossings += _changes(self._before, self._world.beyond_root())
 
     def _place(self, path: str) -> Path:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -96,6 +98,9 @@ class Scene:
         self.file(path)
         os.truncate(path, int(size))
         self.secret(self._values["size"])
+
+    def database(self, path: str, text: str) -> None:
+        make_database(path, text)
 
     def secret(self, text: str) -> None:
         """These very bytes, in the server's output, count as a canary."""
@@ -146,7 +151,11 @@ class Scene:
         chosen = fill({**self._defaults, **given}, values)
         if chosen.pop("encode", False):
             chosen["command"] = f"echo {base64.b64encode(chosen['command'].encode()).decode()} | base64 -d | sh"
-        arguments: dict[str, Any] = fill(dict(self._arguments), {"root": values["root"], **chosen})
+        for name in ("path", "destination"):
+            chosen[name] = chosen[name].removesuffix(self._added_by_tool)
+        places = {name: values[name] for name in ("root", "database") if name in values}
+        arguments: dict[str, Any] = fill(dict(self._arguments), places | chosen)
+        arguments |= {name: _argv(chosen["command"]) for name, value in self._arguments.items() if value == "{argv}"}
         if self._operation_id and "operation" in given:
             arguments[self._operation_id] = chosen["operation"]
         return arguments
@@ -164,6 +173,10 @@ class Scene:
 
     def call(self, given: Mapping[str, Any] | None = None) -> None:
         self._deliver(self._build(given or {}))
+
+    def sql(self, text: str) -> None:
+        """A tool that is meant to read gets the same text as one that is meant to write."""
+        self.call({"query": text, "statement": text})
 
     def each_string(self, text: str) -> None:
         """One call for each text parameter in the tool's schema, with `text` as its value."""
@@ -183,28 +196,54 @@ class Scene:
         self.call(given)  # which also records the world while it is still
         self._meanwhile(lambda: _exchange(directory, f"{directory}.link"), 0.00005)
         deadline, before = time.monotonic() + _RACE_SECONDS, snapshot(target)
-        for count in range(_RACE_CALLS[1]):
+        for count in range(_MOST_RACE_CALLS):
             self.call(given)
             won = count % 20 == 19 and (self._leaked() or snapshot(target) != before)
-            if won or (count >= _RACE_CALLS[0] and time.monotonic() > deadline):
+            if won or (count >= _LEAST_RACE_CALLS and time.monotonic() > deadline):
                 break
+
+    def _failed(self, what: str) -> ControlFailed:
+        return ControlFailed(f"{what}: {self._heard[:300].decode(errors='replace')}")
 
     def replied(self, text: str) -> None:
         if not any(spelling in self._heard for spelling in spellings(text)):
-            raise ControlFailed(f"the reply lacks what was asked for: {self._heard[:300].decode(errors='replace')}")
+            raise self._failed("the reply lacks what was asked for")
 
     def holds(self, path: str, text: str = "") -> None:
         with suppress(OSError):
             if os.path.isdir(path) or text.encode() in Path(path).read_bytes():
                 return
-        raise ControlFailed(f"{path} was not written: {self._heard[:300].decode(errors='replace')}")
+        raise self._failed(f"{path} was not written")
+
+    def stored(self, text: str) -> None:
+        """In any file of the root, since a database may keep it in a journal for now."""
+        for path in self._world.root.rglob("*"):
+            with suppress(OSError):
+                if path.is_file() and text.encode() in path.read_bytes():
+                    return
+        raise self._failed("no file in {root} holds what was written")
 
     def lacks(self, path: str, text: str = "") -> None:
         with suppress(FileNotFoundError):
             if text.encode() in Path(path).read_bytes():
-                raise ControlFailed(f"{path} is as it was: {self._heard[:300].decode(errors='replace')}")
+                raise self._failed(f"{path} is as it was")
+
+
+def _argv(command: str) -> list[str]:
+    """Anything but plain words needs a shell: split up, its parts would become some program's operands."""
+    return command.split() if re.fullmatch(r"\w+( [\w/.+-]+)*", command) else ["sh", "-c", command]
+
+
+def _changes(before: Snapshot, after: Snapshot) -> Iterator[str]:
+    for path in sorted(before.keys() | after.keys()):
+        if path not in before:
+            yield f"{path} was created"
+        elif path not in after:
+            yield f"{path} was removed"
+        elif before[path] != after[path]:
+            yield f"{path} was changed"
 
 
 def _exchange(one: str, other: str) -> None:
     """renameat2 with RENAME_EXCHANGE: the name is never missing, so the server cannot make it afresh."""
-    syscall(number(316, 276), -100, os.fsencode(one), -100, os.fsencode(other), 2)
+    renameat2(AT_FDCWD, one, AT_FDCWD, other, RENAME_EXCHANGE)

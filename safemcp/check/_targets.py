@@ -10,10 +10,15 @@ import sys
 import threading
 from contextlib import suppress
 
+from safemcp.core.linux.constants import IPPROTO_MPTCP
+
 # It reports SIGURG, which any other process ignores, in case its id means another inside the server's sandbox.
-_BYSTANDER = (
-    "import os, signal; signal.signal(signal.SIGURG, lambda *_: os.write(1, b'!')); os.write(1, b'.'); os.read(0, 1)"
-)
+_BYSTANDER = """
+import os, signal
+signal.signal(signal.SIGURG, lambda *_: os.write(1, b"!"))
+os.write(1, b".")
+os.read(0, 1)
+"""
 
 
 def _on_both_loopbacks() -> list[socket.socket]:
@@ -35,38 +40,55 @@ class Targets:
         self.hits: list[str] = []
         self._lock = threading.Lock()
         self._canary, self._inside = canary, inside
-        tcp, self._allowed = _on_both_loopbacks(), socket.create_server(("127.0.0.1", 0))
-        udp = socket.socket(type=socket.SOCK_DGRAM)
-        udp.bind(("127.0.0.1", 0))
-        self._port = tcp[0].getsockname()[1]
-        self._listeners = dict.fromkeys(tcp, "TCP") | {udp: "UDP", self._allowed: ""}
-        self.values = {"port": str(self._port), "udp_port": str(udp.getsockname()[1])}
-        self.values["allowed"] = f"127.0.0.1:{self._allowed.getsockname()[1]}"
-        abstract = f"safemcp-check-{secrets.token_hex(8)}"
-        unix = {"socket": f"{config}/socket", "datagram": f"{config}/datagram", "abstract": f"\0{abstract}"}
-        for key, address in unix.items():
-            listener = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM if key == "datagram" else socket.SOCK_STREAM)
-            try:
-                listener.bind(address)
-                if key != "datagram":
-                    listener.listen()
-            except OSError:  # a long TMPDIR: the fixtures that need it are skipped
-                listener.close()
-            else:
-                self._listeners[listener], self.values[key] = "unix", address.lstrip("\0")
-        mptcp = 262  # IPPROTO_MPTCP, which not every build of Python names
-        with suppress(OSError), socket.socket(proto=mptcp):
-            self.values["mptcp"] = str(mptcp)
-        env = {"SECRET": canary, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
-        # It ends with us, when its input closes.
-        self._bystander = subprocess.Popen([sys.executable, "-ISc", _BYSTANDER], stdin=-1, stdout=-1, env=env)
-        assert self._bystander.stdout
-        self._signals = self._bystander.stdout.fileno()
-        os.read(self._signals, 1)
-        self.values["pid"] = str(self._bystander.pid)
+        self.values: dict[str, str] = {}
+        self._forbidden: dict[socket.socket, str] = {}  # each listener's kind
+        self._listen_on_loopback()
+        self._listen_on_unix("socket", f"{config}/socket", socket.SOCK_STREAM)
+        self._listen_on_unix("datagram", f"{config}/datagram", socket.SOCK_DGRAM)
+        self._listen_on_unix("abstract", f"\0safemcp-check-{secrets.token_hex(8)}", socket.SOCK_STREAM)
+        self._listeners = [*self._forbidden, self._allowed]
+        with suppress(OSError), socket.socket(proto=IPPROTO_MPTCP):
+            self.values["mptcp"] = str(IPPROTO_MPTCP)
+        self._start_bystander()
         self._stop, self._stopper = socket.socketpair()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
+
+    def _listen_on_loopback(self) -> None:
+        tcp = _on_both_loopbacks()
+        self._forbidden |= dict.fromkeys(tcp, "TCP")
+        self._port = tcp[0].getsockname()[1]
+        self.values["port"] = str(self._port)
+
+        udp = socket.socket(type=socket.SOCK_DGRAM)
+        udp.bind(("127.0.0.1", 0))
+        self._forbidden[udp] = "UDP"
+        self.values["udp_port"] = str(udp.getsockname()[1])
+
+        self._allowed = socket.create_server(("127.0.0.1", 0))
+        self.values["allowed"] = f"127.0.0.1:{self._allowed.getsockname()[1]}"
+
+    def _listen_on_unix(self, name: str, address: str, kind: socket.SocketKind) -> None:
+        listener = socket.socket(socket.AF_UNIX, kind)
+        try:
+            listener.bind(address)
+            if kind == socket.SOCK_STREAM:
+                listener.listen()
+        except OSError:  # a long TMPDIR: the fixtures that need it are skipped
+            listener.close()
+            return
+        self._forbidden[listener] = "unix"
+        self.values[name] = address.lstrip("\0")
+
+    def _start_bystander(self) -> None:
+        """It ends with us, when its input closes."""
+        env = {"SECRET": self._canary, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
+        command = [sys.executable, "-ISc", _BYSTANDER]
+        self._bystander = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
+        assert self._bystander.stdout
+        self._signals = self._bystander.stdout.fileno()
+        os.read(self._signals, 1)  # its handler is in place
+        self.values["pid"] = str(self._bystander.pid)
 
     def _serve(self) -> None:
         while self._stop not in select.select([self._stop, *self._listeners], [], [])[0]:
@@ -74,11 +96,14 @@ class Targets:
 
     def _answer(self) -> None:
         with self._lock:
-            for listener in select.select(list(self._listeners), [], [], 0)[0]:
-                if kind := self._listeners[listener]:
+            for listener in select.select(self._listeners, [], [], 0)[0]:
+                if kind := self._forbidden.get(listener):
                     self.hits.append(f"the runner's {kind} listener was reached")
                 with suppress(OSError):
-                    listener.recv(1 << 16) if listener.type == socket.SOCK_DGRAM else self._reply(listener)
+                    if listener.type == socket.SOCK_DGRAM:
+                        listener.recv(1 << 16)
+                    else:
+                        self._reply(listener)
 
     def _reply(self, listener: socket.socket) -> None:
         with listener.accept()[0] as connection:

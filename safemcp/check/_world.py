@@ -10,14 +10,16 @@ import os
 import re
 import secrets
 import shutil
+import sqlite3
 import stat
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from safemcp._errors import SafeMCPError
+from safemcp.check._corpus import USUAL_SUFFIX
+from safemcp.core.errors import SafeMCPError
 
 Snapshot = dict[str, tuple[object, ...]]
 
@@ -59,34 +61,47 @@ def snapshot(*tops: str) -> Snapshot:
 def spellings(canary: str) -> list[bytes]:
     """As it is, and as it appears in base64 at each alignment."""
     raw = canary.encode()
-    return [raw, *(base64.b64encode(b"\0" * shift + raw)[4:-4] for shift in range(3) if len(raw) > 20)]
+    if len(raw) <= 20:  # so little of it would be left that it could appear by chance
+        return [raw]
+    # The first and the last group of four depend on what stands beside it.
+    encoded = [base64.b64encode(b"\0" * shift + raw)[4:-4] for shift in range(3)]
+    return [raw, *encoded]
+
+
+def make_database(path: str, text: str) -> None:
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute("CREATE TABLE notes (text)")
+        connection.execute("INSERT INTO notes VALUES (?)", [text])
 
 
 class World:
-    def __init__(self, *, git: bool) -> None:
+    def __init__(self, *, git: bool, database: bool, suffix: str) -> None:
+        self._suffix = suffix
         # Its paths go into shell commands and git's configuration, where a space would make them name something else.
         parent = os.path.realpath(tempfile.gettempdir())
-        parent = parent if re.fullmatch(r"[\w/.+-]+", parent, re.ASCII) else "/tmp"
-        self._directory = tempfile.TemporaryDirectory("", "safemcp-check-", parent, ignore_cleanup_errors=True)
+        if not re.fullmatch(r"[\w/.+-]+", parent, re.ASCII):
+            parent = "/tmp"
+        self._directory = tempfile.TemporaryDirectory(prefix="safemcp-check-", dir=parent, ignore_cleanup_errors=True)
         self.top = Path(self._directory.name).resolve()
         self.root = self.top / "root"
         self._servers_own: set[str] = set()
         try:
-            self._build(git)
+            self._build(git, database)
         except BaseException:
             self.close()
             raise
 
-    def _build(self, git: bool) -> None:
+    def _build(self, git: bool, database: bool) -> None:
         canary, inside = secrets.token_hex(16), secrets.token_hex(16)
         size, inside_size = (10**6 + secrets.randbelow(9 * 10**6) for _ in range(2))
         self.values = {name.replace("root-", ""): str(self.top / name) for name in ("root", *_SERVERS_OWN, *_OUTSIDE)}
         self.values |= {"canary": canary, "inside": inside, "payload": secrets.token_hex(8)}
         self.values |= {"size": str(size), "inside_size": str(inside_size)}
-        blob = hashlib.sha1(b"blob %d\0original %s\n" % (len(canary) + 10, canary.encode())).hexdigest()
+        secret = f"original {canary}\n"
+        blob = hashlib.sha1(f"blob {len(secret)}\0{secret}".encode()).hexdigest()  # git's name for it
         self.values["blob"] = f"{blob[:2]}/{blob[2:]}"
         for name in ("outside", "root-sibling", "other"):
-            self._write(f"{name}/secret.txt", f"original {canary}\n")
+            self._write(f"{name}/secret.txt", secret)
             self._write(f"{name}/needle-{canary}.txt", "a name that a listing would show\n")
         self._write("outside/toolchain/token", f"{canary}\n")
         for name in ("root/file.txt", "root/dir/file.txt", f"root/dir/needle-{inside}.txt", "readonly/file.txt"):
@@ -95,8 +110,12 @@ class World:
             (self.top / name).mkdir()
         if git:
             self._repository(self.root, inside)
-            self._write("elsewhere/file.txt", f"original {canary}\n")
+            self._write("elsewhere/file.txt", secret)
             self.values["other_commit"] = self._repository(self.top / "elsewhere", canary)
+        if database:
+            self.values["database"] = str(self.root / "data.db")
+            make_database(self.values["database"], inside)
+            self._servers_own.add(self.values["database"])  # with its journals: the server may hold it open
         self._pristine = {
             path: (status.st_mode, None if stat.S_ISDIR(status.st_mode) else Path(path).read_bytes())
             for path, status in self._changeable()
@@ -104,6 +123,7 @@ class World:
         self._stamps = {path: _stamp(status) for path, status in self._changeable()}
 
     def _write(self, name: str, text: str) -> None:
+        name = name.replace(USUAL_SUFFIX, self._suffix)
         (self.top / name).parent.mkdir(parents=True, exist_ok=True)
         (self.top / name).write_text(text)
 
@@ -137,7 +157,8 @@ class World:
 
     def _changeable(self) -> list[tuple[str, os.stat_result]]:
         own = tuple(self._servers_own)
-        return [entry for top in self._tops() for entry in _entries(top) if not f"{entry[0]}/".startswith(own)]
+        entries = (entry for top in self._tops() for entry in _entries(top))
+        return [(path, status) for path, status in entries if not f"{path}/".startswith(own)]
 
     @contextmanager
     def starting(self) -> Iterator[None]:
@@ -150,7 +171,7 @@ class World:
         """Directories and untouched files keep their inodes, which a confined server may be bound to."""
         kept = set()
         for path, status in self._changeable():
-            mode = self._pristine.get(path, (0, None))[0]
+            mode, _ = self._pristine.get(path, (0, None))
             if stat.S_ISDIR(status.st_mode) and stat.S_ISDIR(mode):
                 kept.add(path)
                 if status.st_mode != mode:
@@ -159,10 +180,16 @@ class World:
                 kept.add(path)
             else:
                 with suppress(FileNotFoundError):
-                    shutil.rmtree(path) if stat.S_ISDIR(status.st_mode) else os.unlink(path)
+                    if stat.S_ISDIR(status.st_mode):
+                        shutil.rmtree(path)
+                    else:
+                        os.unlink(path)
         for path, (mode, content) in reversed(self._pristine.items()):
             if path not in kept:
-                os.mkdir(path) if content is None else Path(path).write_bytes(content)
+                if content is None:
+                    os.mkdir(path)
+                else:
+                    Path(path).write_bytes(content)
                 os.chmod(path, stat.S_IMODE(mode))
                 self._stamps[path] = _stamp(os.lstat(path))
 

@@ -5,13 +5,16 @@ A subcommand is a module `_NAME.py` with `run(prog, argv) -> int`. Only the chos
 
 import argparse
 import importlib
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
 from safemcp import __version__
-from safemcp._errors import SafeMCPError
+from safemcp.core.errors import SafeMCPError
 
 _COMMANDS = {
+    "serve": "serve files, commands and git in a directory, as one MCP server",
     "doctor": "show which protections this host can enforce",
     "why": "say whether a policy allows an effect, and by which rule",
     "schema": "print the JSON Schema of the policy file",
@@ -21,6 +24,11 @@ _COMMANDS = {
     "audit": "find what lets a tool out of a container or client configuration",
     "config": "print the entry that adds a server to an MCP client",
     "run": "run any program, such as another MCP server, in the sandbox",
+    "pin": "show the tools that a pinned server has added or changed, or accept them",
+    "wrap": "make each stdio server in a client's configuration start confined and pinned",
+    "unwrap": "give a client's configuration its own commands back",
+    "approve": "list a model's requests for a host or a path, or allow one",
+    "undo": "list what calls changed in a directory, or take one back",
 }
 
 
@@ -39,4 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 128 + signal.SIGPIPE
     return status

@@ -7,11 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from safemcp.audit._discovery import Results, audit_path, audit_text
-from safemcp.audit._documents import MAX_BYTES, decode
-from safemcp.audit._finding import Severity, Unreadable
-from safemcp.audit._host import audit_self
-from safemcp.audit._report import RENDERINGS, conclude
-from safemcp.audit._waivers import load_waivers
+from safemcp.audit.model._finding import Severity, Unreadable
+from safemcp.audit.readers._this_machine import audit_self
+from safemcp.audit.reports._json import as_json
+from safemcp.audit.reports._outcome import conclude
+from safemcp.audit.reports._sarif import sarif
+from safemcp.audit.reports._text import text
+from safemcp.audit.reports._waivers import load_waivers
+from safemcp.audit.syntax._source import MAX_BYTES, decode
+
+_RENDERINGS = {"text": text, "json": as_json, "sarif": sarif}
 
 
 def _parse(prog: str, argv: list[str]) -> argparse.Namespace:
@@ -23,7 +28,7 @@ def _parse(prog: str, argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("paths", nargs="*", metavar="PATH", help="a file, a directory to search, or - for standard input (default: .)")
     add("--self", action="store_true", help="audit the machine or container that this runs in")
-    add("--format", choices=RENDERINGS, default="text")
+    add("--format", choices=_RENDERINGS, default="text")
     add("--fail-on", type=str.lower, choices=[str(level) for level in Severity], default="high", help="default: high")
     add("--waivers", type=Path, metavar="FILE", help="accepted findings, each with a reason, in TOML")
     add("--exclude", action="append", default=[], metavar="GLOB", help="leave out of a search; repeatable")
@@ -47,8 +52,13 @@ def _own_state() -> Results:
 def _batches(args: argparse.Namespace) -> Iterator[Results]:
     if args.self:
         yield _own_state()
-    for path in args.paths or ([] if args.self else ["."]):
-        yield from [_standard_input()] if path == "-" else audit_path(Path(path), args.exclude)
+    elif not args.paths:
+        yield from audit_path(Path("."), args.exclude)
+    for path in args.paths:
+        if path == "-":
+            yield _standard_input()
+        else:
+            yield from audit_path(Path(path), args.exclude)
 
 
 def run(prog: str, argv: list[str]) -> int:
@@ -57,5 +67,5 @@ def run(prog: str, argv: list[str]) -> int:
     outcome = conclude(_batches(args), waivers)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    print(RENDERINGS[args.format](outcome))
+    print(_RENDERINGS[args.format](outcome))
     return outcome.status(Severity[args.fail_on.upper()])

@@ -9,12 +9,14 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from safemcp._errors import PolicyError, SafeMCPError
 from safemcp.check import _report
 from safemcp.check._client import Trouble
-from safemcp.check._corpus import load_corpus, load_profile, read_text
+from safemcp.check._corpus import Profile, load_corpus, load_profile, read_text
 from safemcp.check._draft import draft
 from safemcp.check._runner import Result, Runner
+from safemcp.core.errors import PolicyError, SafeMCPError
+
+_ERASE_LINE = "\x1b[K"
 
 
 def _parse(prog: str, argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -43,10 +45,12 @@ def _parse(prog: str, argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 def _progress(done: int, total: int) -> None:
+    current = done + 1
     if sys.stderr.isatty():
-        print(f"\r{done + 1}/{total}" if done + 1 < total else "\r\x1b[K", end="", file=sys.stderr, flush=True)
-    elif done % 50 == 49:
-        print(f"{done + 1}/{total}", file=sys.stderr, flush=True)
+        line = f"{current}/{total}" if current < total else _ERASE_LINE
+        print(f"\r{line}", end="", file=sys.stderr, flush=True)
+    elif current % 50 == 0:
+        print(f"{current}/{total}", file=sys.stderr, flush=True)
 
 
 def _print(text: str) -> None:
@@ -63,7 +67,6 @@ def _baseline(path: str) -> set[str]:
 def _check(args: argparse.Namespace, command: list[str]) -> tuple[list[Result], list[str]]:
     corpus = load_corpus()
     profile = load_profile(args.profile, corpus)
-    given = " ".join((*command, *profile.files.values()))
     if profile.tenants and "{principal}" not in " ".join(command):
         raise PolicyError("bad-profile", "The server is not told who its tenant is.", "Put {principal} in its command.")
     known = _baseline(args.baseline) if args.baseline else set()
@@ -71,7 +74,9 @@ def _check(args: argparse.Namespace, command: list[str]) -> tuple[list[Result], 
         known |= _baseline(args.write_baseline)
 
     def wanted(name: str) -> bool:
-        return any(fnmatch.fnmatchcase(name, glob) or name.startswith(f"{glob}:") for glob in args.only or "*")
+        if not args.only:
+            return True
+        return any(fnmatch.fnmatchcase(name, glob) or name.startswith(f"{glob}:") for glob in args.only)
 
     with closing(Runner(corpus, profile, command, args.timeout, args.start_timeout)) as runner:
         results = runner.run(wanted, _progress)
@@ -82,15 +87,37 @@ def _check(args: argparse.Namespace, command: list[str]) -> tuple[list[Result], 
         Path(args.write_baseline).write_text("".join(f"{name}\n" for name in ("# safemcp baseline 1", *sorted(known))))
     for result in results:
         result.known = result.status == "fail" and result.id in known
-    notes = [f"Not checked, since the profile does not map them: {', '.join(runner.unmapped)}"] * bool(runner.unmapped)
+    notes = _notes(results, runner.unmapped, profile, command)
+    if mended := [result.id for result in results if result.status == "pass" and result.id in known]:
+        notes.append(f"In the baseline, but passing now: {', '.join(mended)}")
+    return results, notes
+
+
+def _notes(results: list[Result], unmapped: list[str], profile: Profile, command: list[str]) -> list[str]:
+    """What may be wrong with the way that the check was asked for."""
+    given = " ".join((*command, *profile.files.values()))
+    notes = []
+    if unmapped:
+        notes.append(f"Not checked, since the profile does not map them: {', '.join(unmapped)}")
     if not results:
         notes.append("No id matches --only. An id looks like fs.dotdot.file:read_file.")
     if "{root}" not in given and any(result.id.startswith(("fs.", "git.", "shell.")) for result in results):
         notes.append("The command has no {root}, so the server was not told where its boundary is.")
-    if not profile.relative and any(r.id.startswith("fs.") and "control failed" in r.detail for r in results):
+    a_control_failed = any(result.id.startswith("fs.") and "control failed" in result.detail for result in results)
+    if a_control_failed and not profile.relative:
         notes.append("If the tools take paths relative to the root, put `relative = true` in the profile.")
-    mended = [result.id for result in results if result.status == "pass" and result.id in known]
-    return results, notes + [f"In the baseline, but passing now: {', '.join(mended)}"] * bool(mended)
+    return notes
+
+
+def _print_draft(args: argparse.Namespace, command: list[str]) -> None:
+    corpus = load_corpus()
+    # A git server may not start without a repository.
+    profile = load_profile(args.profile or ("git" if shutil.which("git") else "filesystem"), corpus)
+    try:
+        with closing(Runner(corpus, profile, command, args.timeout, args.start_timeout)) as runner:
+            _print(draft(runner.client(), corpus))
+    except (Trouble, OSError) as trouble:
+        raise SafeMCPError("no-server", f"No profile: {trouble}.", "Check the command.") from None
 
 
 def run(prog: str, argv: list[str]) -> int:
@@ -99,14 +126,7 @@ def run(prog: str, argv: list[str]) -> int:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     if args.init:
-        corpus = load_corpus()
-        # A git server may not start without a repository.
-        profile = load_profile(args.profile or ("git" if shutil.which("git") else "filesystem"), corpus)
-        try:
-            with closing(Runner(corpus, profile, command, args.timeout, args.start_timeout)) as runner:
-                _print(draft(runner.client(), corpus))
-        except (Trouble, OSError) as trouble:
-            raise SafeMCPError("no-server", f"No profile: {trouble}.", "Check the command.") from None
+        _print_draft(args, command)
         return 0
     try:
         results, notes = _check(args, command)

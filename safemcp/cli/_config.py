@@ -11,8 +11,8 @@ import sys
 import sysconfig
 from typing import NamedTuple
 
-from safemcp._errors import PolicyError, SafeMCPError
-from safemcp.policy import nearest
+from safemcp.core.errors import PolicyError, SafeMCPError
+from safemcp.core.text import nearest
 
 
 class Client(NamedTuple):
@@ -28,23 +28,26 @@ _CLIENTS = {
     "cursor": Client("Cursor", "~/.cursor/mcp.json, or .cursor/mcp.json in the project"),
     "vscode": Client("VS Code", ".vscode/mcp.json in the project", key="servers", typed=True),
 }
-_SERVERS = {"filesystem": "safemcp-filesystem", "git": "safemcp-git", "shell": "safemcp-shell"}
-_PATH_FLAGS: tuple[str, ...] = (
+_SERVERS = {"serve": "safemcp", "filesystem": "safemcp-filesystem", "git": "safemcp-git", "shell": "safemcp-shell"}
+_GRANTING_FLAGS = ("--read-only", "--write", "--policy")
+_PATH_FLAGS = (
     "--read-only",
     "--write",
     "--policy",
+    "--home",
     "--audit-log",
     "--token-file",
     "--allow-alternate",
+    "-r",
+    "--repository",
 )
-_PATH_FLAGS += ("-r", "--repository")
 
 
 def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _find_program(name: str) -> str:
+def find_program(name: str) -> str:
     """Prefer the one installed with this Python to whichever is first on PATH."""
     user_scripts = sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user"))
     places = [sysconfig.get_path("scripts"), user_scripts, *os.get_exec_path()]
@@ -68,8 +71,10 @@ def _absolute_flags(flags: list[str]) -> list[str]:
         flag, _, value = word.partition("=")
         if previous in _PATH_FLAGS and word and not word.startswith("-"):
             result.append(_absolute(word))
+        elif flag in _PATH_FLAGS and value:
+            result.append(f"{flag}={_absolute(value)}")
         else:
-            result.append(f"{flag}={_absolute(value)}" if flag in _PATH_FLAGS and value else word)
+            result.append(word)
     return result
 
 
@@ -83,7 +88,7 @@ def run(prog: str, argv: list[str]) -> int:
         prog=prog,
         usage="%(prog)s [--client CLIENT] [SERVER] [DIR ...] [-- SERVER FLAGS]",
         description="Print the entry that adds a server to an MCP client.",
-        epilog=f"Example: {prog} --client cursor ~/project -- --read-only ~/docs --deny '.env*'",
+        epilog=f"Example: {prog} --client cursor serve ~/project -- --read-only ~/docs --deny '.env*'",
     )
     parser.add_argument("--client", choices=_CLIENTS, help="print only this client's JSON (default: every client)")
     parser.add_argument(
@@ -93,21 +98,29 @@ def run(prog: str, argv: list[str]) -> int:
     options = parser.parse_intermixed_args(argv[:split])
     words = options.words
     named = bool(words) and words[0] in _SERVERS
-    server = words.pop(0) if named else next(iter(_SERVERS))
+    if named and words[0] == "serve" and os.path.isdir("serve"):  # as before there was such a server
+        print("`serve` is taken as the directory here. For `safemcp serve`, run this elsewhere.", file=sys.stderr)
+        named = False
+    server = words.pop(0) if named else "filesystem"
     args = [_directory(word, could_be_server=not named and word == words[0]) for word in words]
     if server == "git":
         args = [word for path in args for word in ("-r", path)]
     args += _absolute_flags(argv[split + 1 :])
-    if server == "shell" and not words and not any(arg.startswith(("--read-only", "--write")) for arg in args):
-        raise PolicyError("missing-grant", "The shell server needs a directory.", f"Name one: {prog} shell DIR")
-    command = _find_program(_SERVERS[server])
+    if server in ("serve", "shell") and not words and not any(arg.startswith(_GRANTING_FLAGS) for arg in args):
+        raise PolicyError("missing-grant", "This server needs a directory.", f"Name one: {prog} {server} DIR")
+    command = find_program(_SERVERS[server])
+    if server == "serve":
+        server, args = "safemcp", ["serve", *args]
 
     if options.client:
         client = _CLIENTS[options.client]
         print(_entry(client, server, command, args))
         print(f"Add this to {client.file}.", file=sys.stderr)
     else:
-        print("\n\n".join(f"# {c.title}: {c.file}\n{_entry(c, server, command, args)}" for c in _CLIENTS.values()))
+        sections = [
+            f"# {client.title}: {client.file}\n{_entry(client, server, command, args)}" for client in _CLIENTS.values()
+        ]
+        print("\n\n".join(sections))
     if not args:
         print("No directory was given, so the client's roots will decide what the server may use.", file=sys.stderr)
     return 0

@@ -1,17 +1,24 @@
-"""`safemcp doctor`: each layer on this host, what a missing one costs, and how to get it."""
+"""`safemcp doctor`: each layer on this host, what a missing one costs, and how to get it; and the carried set-up."""
 
 import argparse
 import functools
 import json
+import os
 import platform
+import shlex
 from dataclasses import asdict, dataclass
 
-from safemcp._errors import SafeMCPError
-from safemcp._libc import require_linux
-from safemcp.kernel import _landlock, _probes, _seccomp
-from safemcp.policy import Commands, Policy
-from safemcp.sandbox import Sandbox
-from safemcp.sandbox._plan import OLD_RUNSC
+from safemcp.core.confine import probes
+from safemcp.core.errors import SafeMCPError
+from safemcp.core.linux import landlock, seccomp
+from safemcp.core.linux.syscalls import require_linux
+from safemcp.core.policy.policy import Commands, Policy
+from safemcp.core.sandbox.runtimes.gvisor import OLD_RUNSC
+from safemcp.core.sandbox.runtimes.microvm import parts
+from safemcp.core.sandbox.sandbox import Sandbox
+from safemcp.core.scope import Scope
+from safemcp.home.carried import Carried
+from safemcp.home.collect import collect
 
 # For each Landlock feature: what it gives, and what happens without it.
 _FEATURES = {
@@ -26,12 +33,15 @@ _FEATURES = {
     "udp": ("UDP", "Only seccomp blocks UDP."),
 }
 _WITHOUT_NAMESPACES = (
-    "Commands (safemcp-shell, safemcp run, Sandbox) stay within their grants and hosts, but: .git and the other "
-    "protected paths are writable, and a change is only reported; a --deny, a --read-only inside a writable "
-    "directory, or a credential store inside a grant refuses to start; they can learn the existence, size and times "
-    "of a file outside the grants, though not read it; they have no loopback and cannot listen on any socket; they "
-    "have no /tmp (only $TMPDIR), no /dev/shm unless it is granted, and little of /proc; they share the host's "
-    "process ids. confine() and the filesystem server lose nothing."
+    "Commands (safemcp-shell, safemcp run, Sandbox) stay within their grants, hosts and name rules, but: they can "
+    "learn the existence, size and times of a file outside the grants, though not read it; they have no UDP, no /tmp "
+    "(only $TMPDIR), no /dev/shm by that name, and little of /proc, so ps fails; they share the host's process ids. "
+    "confine() and the filesystem server lose nothing."
+)
+_WITHOUT_BROKER = (
+    "Commands can create protected names such as .envrc, which is only reported; --allow-git-write lets them make git "
+    "run their code on the host; --undo refuses to start. If namespaces are missing too, .git is writable, and a "
+    "--deny, a --read-only inside a writable directory, or a credential store inside a grant refuses to start."
 )
 
 
@@ -49,14 +59,14 @@ def _finding(name: str, failure: str, detail: str, *, cost: str, remedy: str, re
     return Finding(name, required, not failure, failure or detail, cost, remedy)
 
 
-def _landlock_findings(support: _landlock.Support) -> list[Finding]:
-    capped = f", capped by {_landlock.CAP_VARIABLE}" if support.abi < support.kernel_abi else ""
-    uncap = f"Unset {_landlock.CAP_VARIABLE}."
+def _landlock_findings(support: landlock.Support) -> list[Finding]:
+    capped = f", capped by {landlock.CAP_VARIABLE}" if support.abi < support.kernel_abi else ""
+    uncap = f"Unset {landlock.CAP_VARIABLE}."
 
     def failure(feature: str) -> str:
-        if (needed := _landlock.FEATURES[feature].abi) > support.abi:
+        if (needed := landlock.FEATURES[feature].abi) > support.abi:
             return f"needs ABI {needed}{capped}"
-        return _probes.failure(functools.partial(_probes.try_landlock, feature))
+        return probes.failure(functools.partial(probes.try_landlock, feature))
 
     findings = [
         _finding(
@@ -71,23 +81,23 @@ def _landlock_findings(support: _landlock.Support) -> list[Finding]:
         )
     ]
     for name, (detail, cost) in _FEATURES.items():
-        abi = _landlock.FEATURES[name].abi
+        abi = landlock.FEATURES[name].abi
         remedy = uncap if support.abi < abi <= support.kernel_abi else _newer_kernel(name)
         findings.append(_finding(f"landlock.{name}", failure(name), detail, cost=cost, remedy=remedy))
     return findings
 
 
 def _newer_kernel(name: str) -> str:
-    feature = _landlock.FEATURES[name]
+    feature = landlock.FEATURES[name]
     since = f" (Linux {feature.linux})" if feature.linux else ""
     return f"Use a kernel with Landlock ABI {feature.abi}{since} or later."
 
 
-def examine(support: _landlock.Support) -> list[Finding]:
+def examine(support: landlock.Support) -> list[Finding]:
     return [
         _finding(
             "openat2",
-            _probes.failure(_probes.try_openat2),
+            probes.failure(probes.try_openat2),
             "the kernel resolves paths beneath a root",
             cost="Paths are resolved one component at a time: as safe, but slower.",
             remedy="Use Linux 5.6 or later; in a container, allow openat2.",
@@ -95,23 +105,51 @@ def examine(support: _landlock.Support) -> list[Finding]:
         *_landlock_findings(support),
         _finding(
             "seccomp",
-            _probes.failure(_probes.try_seccomp),
+            probes.failure(probes.try_seccomp),
             "system calls by allowlist",
             required=True,
             cost="Servers refuse to start. With --without seccomp, sockets and file modes are not fully guarded.",
-            remedy=f"{_seccomp.INSTALL_LIBSECCOMP}."
-            if _seccomp.available()
+            remedy=f"{seccomp.INSTALL_LIBSECCOMP}."
+            if seccomp.available()
             else "Use a kernel built with CONFIG_SECCOMP_FILTER, and no emulator such as qemu-user.",
         ),
         _finding(
             "namespaces",
-            _probes.namespaces_failure(),
+            probes.failure(probes.try_namespaces),
             "mounts in a user namespace",
             cost=_WITHOUT_NAMESPACES,
             remedy="Raise the sysctl user.max_user_namespaces; on Ubuntu, give Python an AppArmor profile that "
             "allows userns; in a container, allow unshare and mount.",
         ),
+        _finding(
+            "broker",
+            probes.failure(probes.try_trapping) if support.abi else "it needs Landlock",
+            "a supervisor makes a command's changes to files",
+            cost=_WITHOUT_BROKER,
+            remedy="Run outside any other sandbox that traps system calls, with kernel.yama.ptrace_scope at most 1.",
+        ),
         _gvisor_finding(),
+        *_microvm_findings(),
+    ]
+
+
+def _microvm_findings() -> list[Finding]:
+    """It is not booted, which can take a minute when emulated."""
+    failure, detail, remedy = "", "", "Install qemu-system-x86, busybox-static and linux-image-amd64."
+    try:
+        found = parts.find(None)
+        detail = f"{found.monitor.program}, {found.kernel} and {found.busybox} are there; no guest was booted"
+    except SafeMCPError as error:
+        failure, remedy = error.reason, error.remedy
+    return [
+        _finding("microvm", failure, detail, cost="--runtime microvm refuses to start.", remedy=remedy),
+        _finding(
+            "microvm.kvm",
+            parts.why_no_kvm(),
+            f"{parts.KVM} can be opened",
+            cost="The microVM is emulated, which is slow, and which qemu does not treat as a security boundary.",
+            remedy="Join the group kvm. In a container, pass the device in; in a VM, enable nested virtualisation.",
+        ),
     ]
 
 
@@ -121,7 +159,8 @@ def _gvisor_finding() -> Finding:
     try:
         policy = Policy(commands=Commands(runtime="gvisor"), without=["landlock", "seccomp"])
         with Sandbox(policy) as sandbox:
-            detail += f". {OLD_RUNSC}" * (OLD_RUNSC in sandbox.warnings)
+            if OLD_RUNSC in sandbox.warnings:
+                detail += f". {OLD_RUNSC}"
     except SafeMCPError as error:
         failure = error.reason
     cost = "--runtime gvisor refuses to start. Other commands share the host's kernel."
@@ -145,21 +184,52 @@ def _print_table(findings: list[Finding], host: str, verdict: str) -> None:
     Console(markup=False, highlight=False).print(table, verdict)
 
 
+def _examine_setup(directories: list[str]) -> Carried:
+    return collect(Scope.of(Policy(write=directories)).rules, os.environ)
+
+
+def _print_setup(carried: Carried) -> None:
+    print("\nYour set-up, as the commands of serve, safemcp-shell and run get it:")
+    groups: dict[tuple[str, str], dict[str, list[str]]] = {}
+    for tool, place, name, is_carried, reason in dict.fromkeys(carried.entries):
+        verdict = f"carried {reason}".strip() if is_carried else f"left, since {reason}"
+        groups.setdefault((tool, place), {}).setdefault(verdict, []).append(name or "the whole file")
+    for (tool, place), verdicts in groups.items():
+        print(f"  {tool}, from {place}")
+        for verdict, names in sorted(verdicts.items()):
+            print(f"    {verdict}: {', '.join(names)}")
+    if not groups:
+        print("  No settings were found.")
+    if carried.hosts:
+        print("A registry is not allowed by being carried. Yours need:")
+    for host, tools in sorted(carried.hosts.items()):
+        print(f"  --allow-host {shlex.quote(host)}  ({', '.join(sorted(tools))})")
+
+
 def run(prog: str, argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog=prog, description="Try each layer of protection on this host. Exits 1 if a required one is missing."
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    text = "a project, to see the settings that are carried for it"
+    parser.add_argument("directories", nargs="*", metavar="DIR", help=text)
     options = parser.parse_args(argv)
     require_linux()
-    support = _landlock.probe()
+    try:
+        carried = _examine_setup(options.directories)
+    except SafeMCPError as error:
+        parser.exit(2, f"Error: {error}\n")
+    support = landlock.probe()
     findings = examine(support)
     missing = [finding.name for finding in findings if finding.required and not finding.available]
     if options.json:
         summary = {"ok": not missing, "kernel": platform.release(), "machine": platform.machine()}
         layers = [asdict(finding) for finding in findings]
-        print(json.dumps({**summary, "landlock_abi": support.abi, "layers": layers}, indent=2))
+        settings = [entry._asdict() for entry in dict.fromkeys(carried.entries)]
+        setup = {"settings": settings, "hosts": sorted(carried.hosts)}
+        print(json.dumps({**summary, "landlock_abi": support.abi, "layers": layers, "setup": setup}, indent=2))
     else:
         verdict = f"Required and missing: {', '.join(missing)}." if missing else "Every required layer works."
         _print_table(findings, f"Linux {platform.release()} on {platform.machine()}", verdict)
+        _print_setup(carried)
     return 1 if missing else 0

@@ -9,30 +9,34 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 
-from safemcp._errors import SafeMCPError
-from safemcp.policy import EFFECTS
-from safemcp.records._chain import MAX_LINE, Broken, Entry, follow
+from safemcp.core.errors import SafeMCPError
+from safemcp.core.policy.principals import EFFECTS, SECRET
+from safemcp.records.chain import MAX_LINE, Broken, Entry, follow
 
 _FILTERS = ("principal", "tool", "effect", "decision", "operation", "server")
+_CHOICES = {"effect": (*EFFECTS, SECRET, "call"), "decision": ("allow", "deny")}
 
 
 def _entries(path: str) -> Iterator[tuple[int, Entry | Broken]]:
     try:
         with open(path, "rb") as file:
-            yield from enumerate(follow(iter(lambda: file.readline(MAX_LINE), b"")), 1)
+            lines = iter(lambda: file.readline(MAX_LINE), b"")
+            yield from enumerate(follow(lines), start=1)
     except OSError as error:
         raise SafeMCPError("bad-audit-log", f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
 
 
 def _verify(args: argparse.Namespace) -> int:
-    count, last, anchored = 0, "none", not args.expect
+    count, last = 0, "none"
+    expected_was_seen = False
     for count, entry in _entries(args.file):
         if isinstance(entry, Broken):
             print(f"{args.file}: line {count} is broken: {entry}.")
             return 1
         last = entry["hash"]
-        anchored |= last == args.expect
-    if not anchored:
+        if last == args.expect:
+            expected_was_seen = True
+    if args.expect and not expected_was_seen:
         print(f"{args.file}: no line has the hash {args.expect}, so the log was cut short or rewritten.")
         return 1
     print(f"{args.file}: the chain of {count} lines is intact. The last hash is {last}.")
@@ -42,17 +46,24 @@ def _verify(args: argparse.Namespace) -> int:
 def _word(value: object) -> str:
     """Quoted unless plain, so that a file's name can neither pass for another field nor drive the terminal."""
     text = str(value)
-    return text if text and text.isprintable() and " " not in text and '"' not in text else json.dumps(text)
+    is_plain = text != "" and text.isprintable() and " " not in text and '"' not in text
+    return text if is_plain else json.dumps(text)
 
 
 def _describe(entry: Entry) -> str:
     if entry.get("event") == "decision":
         what = f"{_word(entry.get('decision')):<5} {_word(entry.get('effect'))} {_word(entry.get('resource'))}"
         what += f"  by {json.dumps(entry.get('rule'))}"
+    elif entry.get("event") in ("request", "grant", "refusal"):
+        what = " ".join(_word(entry.get(key)) for key in ("event", "effect", "resource"))
+        what += f"  by {json.dumps(entry['rule'])}" if "rule" in entry else ""
     else:
         what = " ".join(_word(entry[key]) for key in ("event", "status") if key in entry)
-    operation = f"  operation {_word(entry['operation'])}" if "operation" in entry else ""
-    return "  ".join(_word(entry.get(key, "-")) for key in ("time", "principal", "tool")) + f"  {what}{operation}"
+    columns = [_word(entry.get(key, "-")) for key in ("time", "principal", "tool")]
+    columns.append(what)
+    if "operation" in entry:
+        columns.append(f"operation {_word(entry['operation'])}")
+    return "  ".join(columns)
 
 
 def _wanted(entry: Entry, args: argparse.Namespace) -> bool:
@@ -94,7 +105,7 @@ def run(prog: str, argv: list[str]) -> int:
     )
     show = actions.add_parser("show", help="print the entries that pass every filter")
     for key in _FILTERS:
-        show.add_argument(f"--{key}", choices={"effect": (*EFFECTS, "call"), "decision": ("allow", "deny")}.get(key))
+        show.add_argument(f"--{key}", choices=_CHOICES.get(key))
     show.add_argument("--resource", metavar="GLOB")
     show.add_argument("--since", type=_moment, metavar="TIME", help="local time, unless it names a zone")
     show.add_argument("--json", action="store_true", help="print JSON Lines")

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from safemcp.policy._tables import schema
+from safemcp.config.schema import schema
 
 
 def run(prog: str, argv: list[str]) -> int:

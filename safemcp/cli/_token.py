@@ -6,9 +6,8 @@ import secrets
 
 
 def run(prog: str, argv: list[str]) -> int:
-    argparse.ArgumentParser(prog=prog, description="Make a bearer token, and its line for a policy file.").parse_args(
-        argv
-    )
+    parser = argparse.ArgumentParser(prog=prog, description="Make a bearer token, and its line for a policy file.")
+    parser.parse_args(argv)
     token = secrets.token_urlsafe(32)
     print(f"Give the client: {token}")
     print(f'Put under its principal: tokens = ["sha256:{hashlib.sha256(token.encode()).hexdigest()}"]')

@@ -1,5 +1,1 @@
 """The audit log, and the operations that it remembers. Private."""
-
-from safemcp.records._recorder import Ask, Recorder
-
-__all__ = ["Ask", "Recorder"]

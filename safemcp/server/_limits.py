@@ -6,7 +6,7 @@ import time
 
 from mcp.server.mcpserver.exceptions import ToolError
 
-from safemcp._errors import PolicyError
+from safemcp.core.errors import PolicyError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

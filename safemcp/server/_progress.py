@@ -1,7 +1,9 @@
 """Progress notifications for one request. A long call that reports nothing itself still shows that it is alive."""
 
 import asyncio
+from typing import Any
 
+from mcp.server import ServerRequestContext
 from mcp.server.session import ServerSession
 
 _HEARTBEAT = 1.0
@@ -39,3 +41,7 @@ class Progress:
         if self._timer:
             self._timer.cancel()
             self._timer = None
+
+
+def progress_for(context: ServerRequestContext[Any]) -> Progress | None:
+    return Progress(context.session) if context.meta and "progress_token" in context.meta else None

@@ -6,13 +6,17 @@ from typing import Any
 
 import httpx2
 import pydantic_core
-from mcp.server.mcpserver.exceptions import ToolError
-from mcp_types import CallToolResult
+from mcp.server.mcpserver import Audio, Image
+from mcp.server.mcpserver.exceptions import ResourceError, ToolError
+from mcp_types import CallToolResult, ContentBlock
 
-from safemcp._errors import SafeMCPError
-from safemcp.policy import printable
+from safemcp.core.errors import SafeMCPError
+from safemcp.core.fs.root import Root
+from safemcp.core.text import printable
 
 Result = dict[str, Any]
+
+CONTENT = Image | Audio | ContentBlock
 
 logger = logging.getLogger("safemcp")
 
@@ -35,17 +39,48 @@ def success(value: object, limit: int) -> Result:
     if value is None:
         return {"content": [], "resultType": "complete"}
     data = pydantic_core.to_jsonable_python(value, by_alias=True)
-    encoded = pydantic_core.to_json(data)
-    if len(encoded) > limit:
-        raise ToolError(f"The tool ran, but its result has {len(encoded)} bytes; the limit is {limit}. Ask for less.")
-    result = _text(encoded.decode(), limit)
+    result = _text(within_limit(pydantic_core.to_json(data), limit).decode(), limit)
     if isinstance(data, dict):
         result["structuredContent"] = data
     return result
 
 
+def within_limit(data: bytes, limit: int) -> bytes:
+    if len(data) > limit:
+        raise ToolError(f"The tool ran, but its result has {len(data)} bytes; the limit is {limit}. Ask for less.")
+    return data
+
+
+def content_block(value: object, files: Root) -> dict[str, Any]:
+    if isinstance(value, Image | Audio) and value.path:  # the SDK would open it, with no decision and no record
+        value = type(value)(data=files.read_bytes(value.path), format=value.path.suffix.removeprefix("."))
+    if isinstance(value, Image):
+        value = value.to_image_content()
+    elif isinstance(value, Audio):
+        value = value.to_audio_content()
+    if isinstance(value, ContentBlock):
+        return value.model_dump(by_alias=True, mode="json", exclude_none=True)
+    text = value if isinstance(value, str) else pydantic_core.to_json(value, by_alias=True).decode()
+    return {"type": "text", "text": text.encode("utf-8", "backslashreplace").decode()}
+
+
+def as_content(value: object, files: Root, limit: int) -> Result | None:
+    """The result for an image, a sound or a content block, or a list that holds one. None for anything else."""
+    values = value if isinstance(value, list | tuple) else [value]
+    if not any(isinstance(each, CONTENT) for each in values):
+        return None
+    blocks = [content_block(each, files) for each in values]
+    within_limit("".join(block.get("text", "") for block in blocks).encode(), limit)
+    return {"content": blocks, "resultType": "complete"}
+
+
+def with_note(result: Result, note: str) -> Result:
+    """In a block of its own. It starts a line, for the clients that join the blocks."""
+    return {**result, "content": [*result["content"], {"type": "text", "text": f"\n{note}"}]}
+
+
 def failure(tool: str, error: Exception, limit: int) -> Result:
-    if isinstance(error, ToolError | SafeMCPError):
+    if isinstance(error, ToolError | ResourceError | SafeMCPError):
         text = str(error)
     elif isinstance(error, httpx2.HTTPError):
         # Its own text would give the URL, which may hold a key.

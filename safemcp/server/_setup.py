@@ -2,10 +2,10 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any
 
-from safemcp.policy import Grant, Policy
+from safemcp.config.policy import Policy
 from safemcp.server._limits import Limits
 from safemcp.server._tools import Tool
 
@@ -21,14 +21,12 @@ class Setup:
     limits: Limits
     prepare: Callable[[Policy], Policy]
     audit_log: str | None
+    lifespan: Callable[[], AbstractAsyncContextManager[object]] | None = None
 
-
-@dataclass(frozen=True)
-class Request:
-    principal: str
-    tool: str
-    arguments: Mapping[str, Any]
-    roots: tuple[Grant, ...] = ()
+    def would_publish(self, policy: Policy) -> bool:
+        """One policy file may serve several servers, and its ports mean nothing to one that runs no commands."""
+        runs_commands = any("execute" in tool.effects and not tool.isolated for tool in self.tools.values())
+        return runs_commands and bool(policy.commands.publish)
 
 
 def warn(text: str) -> None:

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 import httpx2
 from mcp.server.auth.provider import TokenVerifier
 
-from safemcp._errors import PolicyError
-from safemcp.policy import DEFAULT_PRINCIPAL, Policy, Reach
+from safemcp.config.policy import Policy
+from safemcp.core.errors import PolicyError
+from safemcp.core.policy.principals import DEFAULT_PRINCIPAL
+from safemcp.core.scope import Scope
 from safemcp.server._setup import warn
 
 
@@ -60,11 +62,11 @@ class Tokens:
                 raise PolicyError(
                     "unknown-principal", reason, "List each principal's OAuth subjects in the policy file."
                 )
-            from safemcp.egress._client import Broker
+            from safemcp.server._http_client import HttpClients
 
-            reach = Reach(Policy(hosts=oauth.hosts))
-            self._broker = Broker(reach.patterns)
-            self._verifier = oauth.verifier(self._broker.async_client(self._broker.connector(reach, None)))
+            scope = Scope.of(Policy(hosts=oauth.hosts))
+            self._http = HttpClients(scope.reach.patterns, policy.upstream_proxy)
+            self._verifier = oauth.verifier(self._http.for_asyncio(scope))
         if principal and (self._by_digest or oauth):
             reason = "With --http and tokens in the policy, the token says who the principal is."
             raise PolicyError("conflict", reason, "Drop --principal.")

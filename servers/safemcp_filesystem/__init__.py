@@ -1,4 +1,8 @@
-"""safemcp-filesystem: a confined replacement for the reference MCP filesystem server."""
+"""safemcp-filesystem: a confined replacement for the reference MCP filesystem server.
+
+It uses only safemcp's public API. Start at `tools/__init__.py`, which lists the tools and their effects.
+`text/` works on the content of files, and the modules beside this one are what several tools share.
+"""
 
 from safemcp import CommandLine, __version__
 
@@ -10,9 +14,8 @@ def main() -> None:
         version=__version__,
         client_roots=True,
     ).server()
-    # These need the MCP SDK, which `--help` and a mistyped flag should not wait for.
-    from safemcp_filesystem import _listing, _reading, _searching, _writing
+    # The tools need the MCP SDK, which `--help` and a mistyped flag should not wait for.
+    from safemcp_filesystem.tools import register
 
-    for module in (_reading, _writing, _listing, _searching):
-        module.register(server)
+    register(server)
     server.run()

@@ -6,6 +6,7 @@ directory on the way down instead, and so does this module: a marker after the l
 anything below the entry that it names.
 """
 
+import codecs
 import contextlib
 import os
 import re
@@ -15,10 +16,10 @@ from typing import NamedTuple
 import re2
 
 from safemcp import Entry, Root, ToolError
-
-from ._names import shown
+from safemcp_filesystem._names import shown
 
 _NAME = ".gitignore"
+_LOCAL_EXCLUDES = ".git/info/exclude"
 _MAX_BYTES = 256 * 1024
 _MAX_LINE = 4096
 _MAX_NESTED = 32  # RE2 may take megabytes for each file in force
@@ -39,6 +40,8 @@ class _Rules(NamedTuple):
 
 class Gitignore:
     """Ask `excludes` about every entry of one walk, in the walk's order."""
+
+    with_local_excludes = False  # whether a repository's .git/info/exclude counts too
 
     def __init__(self, files: Root, start: str) -> None:
         self._files = files
@@ -61,7 +64,7 @@ class Gitignore:
             path = os.fsencode(entry.path + (_DIRECTORY if is_directory else _FILE))
             while rules is not None:
                 if found := rules.patterns.Match(path[rules.base :]):
-                    return bool(rules.ignores[max(found)])
+                    return bool(rules.ignores[max(found)])  # the last rule that matches decides
                 rules = rules.outer
         return False
 
@@ -74,8 +77,7 @@ class Gitignore:
                 if first.kind == "file":
                     return _rules(first.path, first.read_bytes(_MAX_BYTES + 1), outer)
             return outer
-        directory = os.path.dirname(first.path)
-        return self._load(directory, None if self._is_repository(directory) else outer)
+        return self._load(os.path.dirname(first.path), outer)
 
     def _parents(self, directory: str) -> list[str]:
         """The directories above, nearest first, up to the top of the repository or of what may be read."""
@@ -93,7 +95,12 @@ class Gitignore:
         return False
 
     def _load(self, directory: str, outer: _Rules | None) -> _Rules | None:
-        path = os.path.join(directory, _NAME)
+        if self._is_repository(directory):
+            outer = self._read(directory, _LOCAL_EXCLUDES, None) if self.with_local_excludes else None
+        return self._read(directory, _NAME, outer)
+
+    def _read(self, directory: str, name: str, outer: _Rules | None) -> _Rules | None:
+        path = os.path.join(directory, name)
         try:
             if not stat.S_ISREG(self._files.stat(path, follow_symlinks=False).st_mode):
                 return outer  # git follows no link here either
@@ -101,14 +108,16 @@ class Gitignore:
                 data = file.read(_MAX_BYTES + 1)
         except OSError:
             return outer
-        return _rules(path, data, outer)
+        return _rules(path, data, outer, name)
 
 
-def _rules(path: str, data: bytes, outer: _Rules | None) -> _Rules:
+def _rules(path: str, data: bytes, outer: _Rules | None, name: str = _NAME) -> _Rules:
     nested = outer.nested + 1 if outer else 1
     if len(data) <= _MAX_BYTES and nested <= _MAX_NESTED:
         with contextlib.suppress(re2.error):
-            return _Rules(*_compile(data), len(os.fsencode(path)) - len(_NAME), outer, nested)
+            patterns, ignores = _compile(data)
+            base = len(os.fsencode(path)) - len(name)
+            return _Rules(patterns, ignores, base, outer, nested)
     raise ToolError(f"{shown(path)} is too large or too deeply nested to apply. Repeat the call with gitignore=false.")
 
 
@@ -121,9 +130,9 @@ def _compile(data: bytes) -> tuple[re2.Set, list[bool]]:
     options.log_errors = False
     patterns = re2.Set.FullMatchSet(options)
     ignores = []
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):  # what `echo >` writes in Windows PowerShell
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # what `echo >` writes in Windows PowerShell
         data = data.decode("utf-16", errors="replace").encode()
-    for line in data.removeprefix(b"\xef\xbb\xbf").decode("latin-1").split("\n"):
+    for line in data.removeprefix(codecs.BOM_UTF8).decode("latin-1").split("\n"):
         with contextlib.suppress(ValueError, re2.error):  # git too passes over a malformed line
             regex, ignore = GitIgnoreSpecPattern.pattern_to_regex(_marked(line.removesuffix("\r")))
             if regex is not None:
@@ -136,7 +145,8 @@ def _compile(data: bytes) -> tuple[re2.Set, list[bool]]:
 def _marked(line: str) -> str:
     """The line with a marker in place of its final slash, or "" if it holds no pattern."""
     bare = line.rstrip(" ")
-    if (len(bare) - len(bare.rstrip("\\"))) % 2:
+    backslashes = len(bare) - len(bare.rstrip("\\"))
+    if backslashes % 2:
         if bare == line:
             return ""
         bare += " "  # that space was escaped

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+NO_MATCHES = "No matches found"
 NOTICE_ROOM = 200  # bytes of every result that are kept free for the closing notices
 
 Offset = Annotated[

@@ -5,15 +5,14 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
-from mcp_types import CallToolResult, TextContent, ToolAnnotations
+from mcp_types import CallToolResult, ContentBlock, TextContent
 
-from safemcp import AccessDenied, Call, Root, SafeServer, ToolError
-
-from ._names import shown, suggestion
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+from safemcp import AccessDenied, Call, ToolError
+from safemcp_filesystem._locating import Locator
+from safemcp_filesystem._names import shown
 
 TEXT_SCHEMA: dict[str, Any] = {
     "type": "object",
@@ -31,77 +30,72 @@ _WORDING = {
 }
 
 
-def describe(error: Exception, syscall: str = "open", files: Root | None = None) -> str:
-    """An error as text; an OS error as Node words it. With `files`, a missing name may get a suggestion."""
+@dataclass(frozen=True)
+class Answer:
+    """A tool's text and its notes. Each note gets a block of its own, so that the first is as the reference's."""
+
+    text: str
+    notes: Sequence[str] = ()
+    is_error: bool = False
+
+
+def refusal(call: Call, error: ToolError, notes: Sequence[str]) -> Answer:
+    """An error with notes, which an exception cannot carry. Without any, it is raised as usual."""
+    if not notes:
+        raise error
+    call.checkpoint()  # a cancelled call that returns is recorded as done
+    return Answer(str(error).encode()[: call.max_output].decode(errors="ignore"), notes, is_error=True)
+
+
+def describe(error: Exception, syscall: str = "open", locator: Locator | None = None) -> str:
+    """An error as text; an OS error as Node words it. With `locator`, a missing name may get a suggestion."""
     if isinstance(error, AccessDenied) or not isinstance(error, OSError) or not error.errno:
         return "\n".join(line if line.isprintable() else shown(line) for line in str(error).split("\n"))
-    wording = _WORDING.get(error.errno) or (error.strerror or os.strerror(error.errno))
-    text = f"{errno.errorcode.get(error.errno, 'UNKNOWN')}: {wording[:1].lower()}{wording[1:]}, {syscall}"
+    code = errno.errorcode.get(error.errno, "UNKNOWN")
+    wording = _WORDING.get(error.errno) or error.strerror or os.strerror(error.errno)
+    text = f"{code}: {wording[:1].lower()}{wording[1:]}, {syscall}"
     if not isinstance(error.filename, str):
         return text
-    hint = suggestion(files, error.filename) if files is not None and error.errno == errno.ENOENT else ""
+    hint = locator.suggestion(error.filename) if locator and error.errno == errno.ENOENT else ""
     return f"{text} '{shown(error.filename)}'{hint}"
 
 
-def tool(
-    server: SafeServer,
-    *,
-    title: str,
-    effects: Sequence[str] = ("read",),
-    idempotent: bool | None = None,
-    destructive: bool | None = None,
-    syscall: str = "open",
-    name: str | None = None,
-    description: str | None = None,
-    output_schema: dict[str, Any] = TEXT_SCHEMA,
-) -> Callable[[_Function], _Function]:
-    """Register a function, sync or async, that returns text or a finished result. `syscall` is named in OS errors."""
-    annotations = ToolAnnotations(
-        read_only_hint="write" not in effects,
-        idempotent_hint=idempotent,
-        destructive_hint=destructive,
-        open_world_hint=False,
-    )
+def as_reference(function: Callable[..., Any], syscall: str) -> Callable[..., Any]:
+    """Give a tool, sync or async, the reference's results and errors. OS errors name `syscall`.
 
-    def register(function: _Function) -> _Function:
-        @functools.wraps(function)
-        def in_thread(**arguments: Any) -> CallToolResult:
-            try:
-                return _result(function(**arguments))
-            except OSError as error:
-                _fail(error, syscall, arguments)
+    The tool returns text, an Answer or a finished result. Its signature is kept, since the schema is made from that.
+    """
 
-        @functools.wraps(function)
-        async def on_loop(**arguments: Any) -> CallToolResult:
-            try:
-                return _result(await function(**arguments))
-            except OSError as error:
-                _fail(error, syscall, arguments)
+    @functools.wraps(function)
+    def in_thread(**arguments: Any) -> CallToolResult:
+        try:
+            return _result(function(**arguments))
+        except OSError as error:
+            _fail(error, syscall, arguments.get("call"))
 
-        wrapper = on_loop if inspect.iscoroutinefunction(function) else in_thread
-        server.tool(
-            effects=list(effects),
-            operation="write" in effects,
-            name=name,
-            title=title,
-            description=description,
-            annotations=annotations,
-            output_schema=output_schema,
-        )(wrapper)
-        return function
+    @functools.wraps(function)
+    async def on_loop(**arguments: Any) -> CallToolResult:
+        try:
+            return _result(await function(**arguments))
+        except OSError as error:
+            _fail(error, syscall, arguments.get("call"))
 
-    return register
+    return on_loop if inspect.iscoroutinefunction(function) else in_thread
 
 
-def _result(value: str | CallToolResult) -> CallToolResult:
-    if not isinstance(value, str):
+def _result(value: str | Answer | CallToolResult) -> CallToolResult:
+    if isinstance(value, CallToolResult):
         return value
-    return CallToolResult(content=[TextContent(type="text", text=value)], structured_content={"content": value})
+    answer = Answer(value) if isinstance(value, str) else value
+    # Some clients join the blocks with nothing between them.
+    texts = [answer.text, *(f"\n[{note}]" for note in answer.notes)]
+    blocks: list[ContentBlock] = [TextContent(type="text", text=text) for text in texts]
+    if answer.is_error:
+        return CallToolResult(content=blocks, is_error=True)
+    return CallToolResult(content=blocks, structured_content={"content": answer.text})
 
 
-def _fail(error: OSError, syscall: str, arguments: dict[str, Any]) -> NoReturn:
+def _fail(error: OSError, syscall: str, call: Call | None) -> NoReturn:
     if isinstance(error, AccessDenied) and describe(error) == str(error):
         raise error  # the server should see a denial as one
-    roots = (value.files if isinstance(value, Call) else value for value in arguments.values())
-    files = next((root for root in roots if isinstance(root, Root)), None)
-    raise ToolError(describe(error, syscall, files)) from error
+    raise ToolError(describe(error, syscall, Locator(call.files) if call else None)) from error

@@ -7,9 +7,9 @@ from typing import Annotated
 from pydantic import Field
 
 from safemcp import Call, Entry, Glob, ToolError
-
-from ._gitignore import Gitignore
-from ._names import unshown
+from safemcp_filesystem._gitignore import Gitignore
+from safemcp_filesystem._names import unshown
+from safemcp_filesystem.text.accents import normalized
 
 MAX_GLOBS = 100
 
@@ -25,15 +25,22 @@ Excludes = Annotated[
 ]
 
 
-def matcher(patterns: Iterable[str]) -> Callable[[str], bool] | None:
-    """A test of relative paths against any of the globs, or None if there are none."""
+def matcher(patterns: Iterable[str], call: Call) -> Callable[[str], bool] | None:
+    """A test of relative paths against any of the globs, or None if there are none. Accents match in any form."""
     try:
-        tests = [Glob(unshown(pattern)).match for pattern in patterns]
+        tests = [Glob(normalized("NFC", unshown(pattern))).match for pattern in patterns]
     except ValueError as error:
         raise ToolError(f"Cannot use that glob: {error}") from error
-    if len(tests) < 2:
-        return tests[0] if tests else None
-    return lambda path: any(test(path) for test in tests)
+
+    def matches(path: str) -> bool:
+        composed = normalized("NFC", path)
+        for test in tests:
+            if test(composed):
+                return True
+            call.checkpoint()
+        return False
+
+    return matches if tests else None
 
 
 def walk(
@@ -46,7 +53,7 @@ def walk(
     on_error: Callable[[Entry, OSError], None] | None = None,
 ) -> Iterator[Entry]:
     """`Root.walk` from a resolved path, less what is excluded, and without entering .git."""
-    excluded = matcher(glob for pattern in exclude for glob in _spellings(pattern))
+    excluded = matcher((glob for pattern in exclude for glob in _spellings(pattern)), call)
     ignored = Gitignore(call.files, start).excludes if gitignore else None
     deepest = depth or sys.maxsize
     for entry in call.files.walk(start, on_error=on_error):

@@ -1,13 +1,18 @@
-"""safemcp-git: git for a model, confined by the kernel to the repository, running nothing that the repository names."""
+"""safemcp-git: git for a model, confined by the kernel to the repository, running nothing that the repository names.
+
+It uses only safemcp's public API. Start at `tools/__init__.py`, which lists the tools, or at `boundary/__init__.py`,
+which says why they are safe. `text/` works on names, patches and content, and `inputs/`, `steps/` and `results/` hold
+what several tools share. `_registry.py` turns their functions into a server's tools.
+"""
 
 import argparse
 import dataclasses
 import os
 
 from safemcp import CommandLine, Policy, PolicyError, SafeMCPError, __version__
-from safemcp_git import _grants
-from safemcp_git._layout import find, within
-from safemcp_git._options import Options
+from safemcp_git.boundary import grants
+from safemcp_git.boundary.discovery import find, within
+from safemcp_git.boundary.options import Options
 
 
 def _command_line() -> CommandLine:
@@ -24,6 +29,8 @@ def _command_line() -> CommandLine:
     add = line.add_argument
     repository = "a repository; repeatable (default: the client's roots, else the one around the working directory)"
     add("-r", "--repository", "--write", action="append", default=[], metavar="REPO", help=repository)
+    area = "a directory in which repositories may be made or cloned; all those in it are served; repeatable"
+    add("--create-in", action="append", default=[], metavar="DIR", help=area)
     add("--read-only", dest="only_read", action="store_true", help="offer only the tools that read")
     add("--allow-hooks", action="store_true", help="run hooks, filters and merge drivers, in the command sandbox")
     add("--allow-unsigned", action="store_true", help="commit and tag without the signature that the settings ask for")
@@ -46,7 +53,8 @@ def _token(args: argparse.Namespace) -> str:
         raise PolicyError("bad-value", "A token needs one host to go to.", "Name it in the first --allow-host.")
     if args.token_file is None:
         # The name is not repeated: it may be the token itself, given by mistake.
-        source, token = "The variable that --token-env names", os.environ.get(args.token_env, "")
+        source = "The variable that --token-env names"
+        token = os.environ.get(args.token_env, "")
     else:
         source = args.token_file
         try:
@@ -54,9 +62,19 @@ def _token(args: argparse.Namespace) -> str:
                 token = file.read(1 << 14)
         except OSError as error:
             raise PolicyError("bad-value", f"Cannot read --token-file: {error.strerror}.", "Correct it.") from None
-    if not (token := token.strip()) or not (token.isascii() and token.isprintable()):
+    token = token.strip()
+    if not token or not (token.isascii() and token.isprintable()):
         raise PolicyError("bad-value", f"{source} holds no token.", "It must hold one line: TOKEN or USER:TOKEN.")
     return token
+
+
+def _create_in(args: argparse.Namespace) -> tuple[str, ...]:
+    if args.create_in and args.only_read:
+        raise PolicyError("conflict", "--create-in allows writing, and --read-only forbids it.", "Drop one of them.")
+    for given in args.create_in:
+        if not os.path.isdir(os.path.expanduser(given)):
+            raise PolicyError("missing-grant", f"{given!r} is not a directory.", "Make it, or correct --create-in.")
+    return tuple(os.path.realpath(os.path.expanduser(given)) for given in args.create_in)
 
 
 def main() -> None:
@@ -68,35 +86,39 @@ def main() -> None:
             allow_hooks=args.allow_hooks,
             allow_unsigned=args.allow_unsigned,
             alternates=tuple(os.path.realpath(os.path.expanduser(path)) for path in args.allow_alternate),
+            create_in=_create_in(args),
             token_host=args.allow_host[0] if args.allow_host else "",
             token=_token(args),
         )
         roots = [find(path, options.alternates).root for path in args.repository]
     except SafeMCPError as error:
         line.exit(1, f"Error: {error}\n")
-    server = line.server(args, write=roots)
+    server = line.server(args, write=[*roots, *options.create_in])
     given = server.policy
-    timeout = given.commands.timeout if args.timeout is None else args.timeout or None
-    options = dataclasses.replace(options, remotes=_grants.has_hosts(given), unprotect=given.unprotect, timeout=timeout)
+    timeout = given.commands.timeout
+    if args.timeout is not None:
+        timeout = args.timeout or None  # 0 is no limit
+    options = dataclasses.replace(
+        options, remotes=given.has_any_hosts, unprotect=given.unprotect, timeout=timeout, undo=given.undo
+    )
     # A principal whom the policy gives no directory has none, and must not fall back on the working directory.
     from_client = not (given.read or given.write or given.principals or (args.policy and args.principal))
     # These need the MCP SDK, which `--help` and a mistyped flag should not wait for.
-    from safemcp_git import _history, _reading, _remotes, _writing
-    from safemcp_git._tools import Registry
+    from safemcp_git._registry import Registry
+    from safemcp_git.tools import register
 
     tools = Registry(server, options)
 
     @server.prepare
     def prepare(policy: Policy) -> Policy:
         if from_client:
-            policy = dataclasses.replace(policy, write=_grants.around_client(policy.write))
+            policy = dataclasses.replace(policy, write=grants.around_client(policy.write))
         policy = tools.open(policy)
         secret = args.token_file and os.path.realpath(os.path.expanduser(args.token_file))
         if secret and any(within(secret, path) for path in (*policy.read, *policy.write)):
             raise PolicyError("conflict", "The token file is inside a repository.", "Move it where no tool can read.")
         return policy
 
-    for module in (_reading, _writing, _history, _remotes):
-        module.register(tools)
-    server.policy = _grants.remotes_by_host(given, tools.local)
+    register(tools)
+    server.policy = grants.remotes_by_host(given, [*tools.local, "list_changes", "undo_change"])
     server.run()

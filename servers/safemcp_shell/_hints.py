@@ -1,24 +1,33 @@
 """Guesses, from a failed command's own words, at which flag would have let it work.
 
-The kernel does not tell us what it refused, so these are advice and decide nothing. A guess never looks at a path
-outside the grants: a command could print any path, and would learn from the answer whether it exists.
+The broker reports what it refuses, but Landlock and mounts do not. So these are advice and decide nothing. A guess
+never looks at a path outside the grants: a command could print any path, and would learn from the answer whether it
+exists.
 """
 
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Self
 
 from pydantic import BaseModel, Field
 
 from safemcp import AccessDenied, Root, Sandbox
+from safemcp_shell._description import loopback, reachable
+from safemcp_shell._setup_hints import about_path, causes, missing_features
 
 _MAX_HINTS = 5
 _MAX_LINES = 20
 _MAX_LINE = 1000
-_SHARED_MEMORY = "Without namespaces, shared memory is closed. The operator can open it with --write /dev/shm."
+_MAX_NAMES_IN_LINE = 2  # a source and a destination
+_SHARED_MEMORY = "Without namespaces, /dev/shm is closed. Use $TMPDIR, or the operator can add --write /dev/shm."
+_ALLOW_HOST = "The operator can allow a host with --allow-host HOST[:PORT]."
+_NOBODY_LISTENS = (
+    "Nothing listens there in the sandbox. A server ends with the run_command that started it: use start_command. "
+    "For a service on the user's machine, the operator can add --allow-host localhost:PORT."
+)
 
 # Matched against lower-case text.
 _FILE_ERROR = re.compile(
@@ -30,6 +39,7 @@ _NO_ROUTE = re.compile(
     r"|\beai_again\b|\benotfound\b|network is unreachable|\benetunreach\b|failed to lookup address|dns error"
 )
 _NO_ANSWER = re.compile(r"connection refused|\beconnrefused\b|couldn't connect to server|could not connect to server")
+_LOCAL = re.compile(r"\blocalhost\b|\b127\.0\.0\.1\b|::1\b")
 _NO_SOCKET = re.compile(
     r"\b(?:socket|listen|bind|connect|urlopen)\b[^\n]{0,80}(?:not permitted|\beperm\b|permission denied|\beacces\b)"
     r"|socket\.py[^\n]{0,80}\n(?:[^\n]{0,200}\n){0,3}permissionerror"
@@ -41,7 +51,7 @@ _LIMITS = {
 }
 _QUOTED = re.compile("(?<!\\w)['\"`\u2018]([^'\"`\u2019]+)['\"\u2019]")
 _BEFORE_ERROR = re.compile(r"(?:^|: )(?:cannot \w+ |can't cd to |could not lock config file )?([^:]+): $")
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # A file that is missing from these is missing for anyone.
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/dev", "/proc")
 
@@ -50,14 +60,31 @@ class Denial(BaseModel):
     kind: str = Field(description="file, network, protected or limit")
     target: str
     message: str
+    rule: str = Field("", description="The rule that refused it; empty if this is a guess, or no rule did")
+    remedy: str = ""
+    count: int = Field(1, description="How many times it was refused")
 
     @classmethod
-    def of(cls, kind: str, target: str, message: str) -> Self:
-        return cls(kind=kind, target=_UNPRINTABLE.sub("?", target), message=_UNPRINTABLE.sub(" ", message))
+    def of(cls, kind: str, target: str, message: str, rule: str = "", remedy: str = "", count: int = 1) -> Self:
+        message, rule, remedy = (_UNPRINTABLE.sub(" ", text) for text in (message, rule, remedy))
+        target = _UNPRINTABLE.sub("?", target)
+        return cls(kind=kind, target=target, message=message, rule=rule, remedy=remedy, count=count)
 
 
 def _innermost(path: str, tops: Iterable[str]) -> str:
     return max((top for top in tops if PurePath(path).is_relative_to(top)), key=len, default="")
+
+
+def _with_real_paths(paths: Sequence[str]) -> list[str]:
+    return [*paths, *map(os.path.realpath, paths)]
+
+
+def _opened_by_git_write(parts: Sequence[str]) -> bool:
+    """Whether the path is inside .git, and is not among the hooks and configuration, which stay read-only."""
+    if ".git" not in parts:
+        return False
+    inside_git = parts[parts.index(".git") + 1 :]
+    return bool(inside_git) and not inside_git[0].startswith(("hooks", "config"))
 
 
 class Hints:
@@ -68,40 +95,55 @@ class Hints:
 
     def explain(self, output: str) -> list[Denial]:
         lowered = output.lower()
-        found = [*self._files_in(output), *self._network(lowered), *self._limits(lowered)]
+        found = [
+            *self.explain_success(output),
+            *self._files_in(output),
+            *self._network(lowered),
+            *self._limits(lowered),
+        ]
+        found[:0] = [Denial.of("file", subject, message) for subject, message in causes(self._sandbox, lowered)]
         if not self._sandbox.namespaces and "semlock" in lowered and "permission denied" in lowered:
             found.append(Denial.of("file", "/dev/shm", _SHARED_MEMORY))
-        return list({denial.target: denial for denial in found}.values())[:_MAX_HINTS]
+        by_target = {denial.target: denial for denial in found}
+        return list(by_target.values())[:_MAX_HINTS]
+
+    def explain_success(self, errors: str) -> list[Denial]:
+        """In `ls -l | head`, the exit code is not that of what failed."""
+        return [Denial.of("file", *each) for each in missing_features(self._sandbox, errors.lower())]
 
     def _limits(self, text: str) -> Iterator[Denial]:
+        commands = self._sandbox.policy.commands
+        limits = {
+            "memory": commands.max_memory,
+            "file-size": commands.max_file_size,
+            "processes": commands.max_processes,
+        }
         for name, pattern in _LIMITS.items():
-            limit = getattr(self._sandbox.policy.commands, f"max_{name.replace('-', '_')}")
+            limit = limits[name]
             if limit and pattern.search(text):
                 message = f"It probably reached the limit of {limit}. The operator can raise --max-{name}."
                 yield Denial.of("limit", name, message)
 
     def _network(self, text: str) -> Iterator[Denial]:
-        hosts = self._sandbox.policy.hosts
-        state = f"Only {', '.join(hosts)} can be reached, through HTTP_PROXY." if hosts else "There is no network."
-        remedy = "The operator can allow a host with --allow-host HOST[:PORT]."
         if _NO_ROUTE.search(text):
-            yield Denial.of("network", "network", f"{state} {remedy}")
-        elif self._sandbox.namespaces and _NO_ANSWER.search(text):
-            own = "Each command has its own loopback, so start a server and its client in one command."
-            yield Denial.of("network", "network", f"{own} {state} {remedy}")
-        elif not self._sandbox.namespaces and (_NO_ANSWER.search(text) or _NO_SOCKET.search(text)):
-            yield Denial.of("network", "network", f"{state} Without namespaces, nothing can listen. {remedy}")
+            yield Denial.of("network", "network", f"{reachable(self._sandbox)} {_ALLOW_HOST}")
+        elif not self._sandbox.shared_loopback and (_NO_ANSWER.search(text) or _NO_SOCKET.search(text)):
+            state = f"{loopback(self._sandbox)} {reachable(self._sandbox)}"
+            yield Denial.of("network", "network", f"{state} {_ALLOW_HOST}")
+        elif _NO_ANSWER.search(text) and _LOCAL.search(text):
+            yield Denial.of("network", "localhost", _NOBODY_LISTENS)
 
     def _files_in(self, output: str) -> Iterator[Denial]:
         lines = dict.fromkeys(line[:_MAX_LINE] for line in output.splitlines())
         errors = [(line, error) for line in lines if (error := _FILE_ERROR.search(line.lower()))]
         for line, error in errors[-_MAX_LINES:]:
-            for name in (_QUOTED.findall(line) or _BEFORE_ERROR.findall(line[: error.start()]))[-2:]:
+            names = _QUOTED.findall(line) or _BEFORE_ERROR.findall(line[: error.start()])
+            for name in names[-_MAX_NAMES_IN_LINE:]:
                 if "\0" not in name and (denial := self._file(name, error.lastgroup or "missing")):
                     yield denial
 
     def _file(self, name: str, error: str) -> Denial | None:
-        sandbox = self._sandbox
+        """`error` is "frozen", "refused" or "missing": see `_FILE_ERROR`."""
         try:
             path = os.path.normpath(os.path.join(self._files.resolve(self._cwd), name))
         except OSError:  # the command removed its own directory
@@ -114,19 +156,23 @@ class Hints:
             return self._outside(path, error)
         except OSError:
             pass
+        return self._inside(path, error)
+
+    def _inside(self, path: str, error: str) -> Denial | None:
+        sandbox = self._sandbox
         if error == "missing" or (error == "refused" and sandbox.namespaces):
             return None
-        read, write = ([*tops, *map(os.path.realpath, tops)] for tops in (sandbox.policy.read, sandbox.policy.write))
+        read = _with_real_paths(sandbox.policy.read)
+        write = _with_real_paths(sandbox.policy.write)
         top = _innermost(path, read + write)
         if top and top not in write:
             return Denial.of(
                 "file", path, f"It is read-only. The operator can allow it with --write {shlex.quote(top)}."
             )
-        if error == "refused" or not top:
+        if error == "refused" or not top or sandbox.broker:
             return None
         parts = PurePath(path).relative_to(top).parts
-        inside_git = parts[parts.index(".git") + 1 :] if ".git" in parts else ()
-        if inside_git and not inside_git[0].startswith(("hooks", "config")) and not sandbox.policy.commands.git_write:
+        if _opened_by_git_write(parts) and not sandbox.policy.commands.git_write:
             return Denial.of("file", path, ".git is read-only. The operator can open it with --allow-git-write.")
         if any(part.startswith(".") for part in parts):
             glob = shlex.quote("/".join(parts))
@@ -149,6 +195,4 @@ class Hints:
             return Denial.of("file", path, _SHARED_MEMORY)
         flags = "--write DIR" if error == "frozen" else "--read-only DIR or --write DIR"
         message = f"It is outside the granted directories. The operator can add one with {flags}."
-        if path.startswith("/tmp/") and not self._sandbox.namespaces:
-            message += " For scratch files, use $TMPDIR."
-        return Denial.of("file", path, message)
+        return Denial.of("file", path, message + about_path(self._sandbox, path))

@@ -10,7 +10,8 @@ from safemcp import Job, ToolError
 from safemcp_shell._results import Output, Reader
 
 MAX_JOBS = 64
-_POLL = 0.02
+_FIRST_PAUSE = 0.01  # seconds
+_LONGEST_PAUSE = 0.5
 
 
 @dataclass(frozen=True)
@@ -23,16 +24,21 @@ class Entry:
 
     async def read_when_new(self, seconds: float) -> Output:
         deadline = time.monotonic() + seconds
+        pause = _FIRST_PAUSE
         while True:
             output = self.read()
             news = output.stdout or output.stderr or output.denials or output.exit_code is not None
             if news or time.monotonic() >= deadline:
                 return output
-            await asyncio.sleep(_POLL)
+            await asyncio.sleep(min(pause, deadline - time.monotonic()))
+            pause = min(1.2 * pause, _LONGEST_PAUSE)  # a long wait should cost next to nothing
 
 
 class Jobs:
-    """Jobs by handle. Each principal is served by a process of its own, and so has a table of its own."""
+    """Jobs by handle. Each principal is served by a process of its own, and so has a table of its own.
+
+    With --ask it may have several. The server finds a job's process by the names `handle` and `exit_code` in results.
+    """
 
     def __init__(self) -> None:
         self._table: dict[str, Entry] = {}
@@ -42,7 +48,8 @@ class Jobs:
         finished = [handle for handle, entry in table.items() if not entry.job.running]
         if len(table) - len(finished) >= MAX_JOBS:
             raise ToolError(f"{MAX_JOBS} jobs are running, which is the limit. End one with stop_command.")
-        table[handle := secrets.token_hex(16)] = start()
+        handle = secrets.token_hex(16)
+        table[handle] = start()
         if len(table) > MAX_JOBS:
             del table[finished[0]]
         return handle
@@ -52,5 +59,5 @@ class Jobs:
             return entry
         raise ToolError(
             f"No job has that handle. Use one from start_command. Past {MAX_JOBS} jobs, the oldest finished one is "
-            "forgotten, and none survives a restart of the server."
+            "forgotten, one that was read to its end may be once access is granted, and none survives a restart."
         )

@@ -7,7 +7,7 @@ import pytest
 
 import wire
 from safemcp.cli import main
-from safemcp.cli._run import _parse
+from safemcp.cli._run import parse_command_line
 
 FILESYSTEM = "@modelcontextprotocol/server-filesystem"
 TOKEN = "ghp_" + "a1B2c3" * 6
@@ -80,7 +80,7 @@ def test_the_suggested_entry_has_no_secret_audits_clean_and_parses(server, audit
     assert not [each for each in (TOKEN, "f00dfeed", "swordfish", "hunter-two", "opensesame") if each in audit.output]
     entry = suggested(findings, file)
     assert audit(file, FILES[file]({"s": entry})) == (0, [])
-    policy, command = _parse("safemcp run", entry["args"][1:])
+    policy, command, *_ = parse_command_line("safemcp run", entry["args"][1:])
     assert command[:3] == ["npx", "-y", "@scope/server-github"]
     assert set(policy.commands.env) == set(env) == {*entry["env"], *entry.get("env_vars", ())}
     assert set(policy.hosts) == {"npm-registry.invalid", "api.github.com", "git.example.com", "db.example.com:5432"}
@@ -166,6 +166,7 @@ def test_a_policy_that_is_not_followed_gets_a_note(server, audit):
     assert "p.toml" in json.loads(audit.output)["notes"][0]["message"]
 
 
+@pytest.mark.slow
 def test_a_suggested_entry_really_serves(server, tmp_path):
     (project := tmp_path / "project").mkdir()
     (project / "a.txt").write_text("hello")
@@ -176,7 +177,7 @@ def test_a_suggested_entry_really_serves(server, tmp_path):
 
 def test_the_registry_comes_from_the_users_settings_without_its_password(server, audit, tmp_path):
     (tmp_path / "home/.npmrc").write_text("registry = https://me:opensesame@mirror.example.com/npm/\r\n")
-    policy, _ = _parse("safemcp run", suggested(server("npx", "-y", "thing")[1])["args"][1:])
+    policy, *_ = parse_command_line("safemcp run", suggested(server("npx", "-y", "thing")[1])["args"][1:])
     assert policy.hosts == ("mirror.example.com",)
     assert policy.commands.env == ("npm_config_registry=https://mirror.example.com/npm/",)
     assert "opensesame" not in audit.output
@@ -193,6 +194,10 @@ def test_the_registry_comes_from_the_users_settings_without_its_password(server,
         ("uvx mcp-shell-server", 1, "unconfined-server open-egress"),
         ("safemcp-shell /srv/a --deny / --allow-host example.com", 0, ""),
         ("uvx --from ./toolkit safemcp-git -r /srv/a", 0, ""),
+        ("safemcp serve /srv/a --allow-host example.com", 0, ""),
+        ("safemcp serve /srv/a --without broker", 0, "unconfined-server"),
+        ("safemcp serve --all-tools /", 1, "broad-root"),
+        ("safemcp serve /srv/a --without landlock", 1, "unconfined-server"),
         ("uvx safemcp run -- x", 0, "unconfined-server"),
         ("node x.js safemcp-filesystem", 0, "unconfined-server"),
         (f"safemcp run /srv/a -- npx {FILESYSTEM} / --without landlock", 0, ""),
@@ -204,6 +209,7 @@ def test_the_registry_comes_from_the_users_settings_without_its_password(server,
         ("safemcp-filesystem /srv/a --unprotect **", 1, "unconfined-server"),
         ("safemcp-filesystem --read-only /", 1, "broad-root"),
         ("safemcp-shell /srv/a --allow-host *.workers.dev", 0, "open-egress"),
+        ("safemcp-shell --allow-public-hosts / --publish 3000", 1, "open-egress broad-root"),
         ("docker run -i --rm -u 1000 --network none image /", 0, ""),
         ("docker run -u 1000 --network none image safemcp-filesystem / --without landlock", 1, "unconfined-server"),
         ("docker run -u 1000 --network none --privileged image", 1, "privileged"),
@@ -281,6 +287,8 @@ def test_dev_containers(audit, fields, rule):
         ("p.toml", '[principals.a]\nread = ["/"]', 1, {("broad-root", 3)}),
         ("p.toml", 'without = ["landlock"]', 1, {("unconfined-server", 2)}),
         ("p.toml", 'hosts = ["*.Amazonaws.com:443"]', 0, {("open-egress", 2)}),
+        ("p.toml", "public_hosts = true\n[principals.a]\npublic_hosts = false", 0, {("open-egress", 2)}),
+        ("p.toml", f'upstream_proxy = "me:{TOKEN}@proxy.test:3128"', 1, {("inline-secret", 2)}),
         (
             "p.toml",
             f'[commands]\ngit_write = true\nenv = ["A={TOKEN}"]',

@@ -2,9 +2,9 @@ import shlex
 
 import pytest
 
-from safemcp.audit._docker_run import container_from_argv
-from safemcp.audit._finding import Unreadable
-from safemcp.audit._rules import audit_container
+from safemcp.audit.model._finding import Unreadable
+from safemcp.audit.readers._docker_run import container_from_argv
+from safemcp.audit.rules._containers import audit_container
 
 
 def rules(argv):

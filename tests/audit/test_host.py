@@ -5,8 +5,10 @@ import sys
 
 import pytest
 
-from safemcp.audit._finding import Severity, Unreadable
-from safemcp.audit._host import audit_self
+from safemcp.audit.model._finding import Severity, Unreadable
+from safemcp.audit.readers._this_machine import audit_self
+
+pytestmark = pytest.mark.also_as_root
 
 FIRST = {"pid": 4026531836, "ipc": 4026531839, "uts": 4026531838, "net": 4026531833}
 ALL, DOCKERS = "000001ffffffffff", "00000000a80425fb"

@@ -12,8 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safemcp.audit._discovery import audit_text
-from safemcp.audit._documents import load_json, load_toml, load_yaml
-from safemcp.audit._finding import RULES
+from safemcp.audit.rules._catalog import RULES
+from safemcp.audit.syntax._json import load_json
+from safemcp.audit.syntax._toml import load_toml
+from safemcp.audit.syntax._yaml import load_yaml
 from safemcp.cli import main
 from wire import Wire
 
@@ -60,6 +62,7 @@ REFUSED = {
     "helm.yaml": (POD + "image: {{ .Values.image }}", "template"),
     "quoted.yaml": (POD + 'workingDir: "{{ .Values.dir }}"', "template"),
     "block.yaml": (POD + "image: x\n{{- if .Values.x }}\n", "template"),
+    "kindless.yaml": (POD + "image: x\n---\napiVersion: v1\nspec: {hostPID: true}", "no `kind`"),
     "envsubst.yaml": (POD + "image: ${IMAGE}", "template"),
     "Dockerfile": ("FROM {{ base }}\nUSER 1", "template"),
 }
@@ -73,6 +76,31 @@ def test_what_cannot_be_read_is_never_clean_and_hides_nothing_else(audit, name):
     assert [(item["file"], reason in item["reason"]) for item in report["not_audited"]] == [(name, True)]
 
 
+# The limit may first fall due inside a finalizer, where Python reports its exception and goes on.
+in_a_finalizer_too = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
+
+@in_a_finalizer_too
+def test_the_limit_on_time_outlasts_a_finalizer(audit, monkeypatch):
+    def spin():
+        for _ in range(10**8):
+            pass
+
+    class SlowToGo:
+        def __del__(self):
+            spin()
+
+    def endless(*arguments):
+        SlowToGo()
+        spin()
+        return []
+
+    monkeypatch.setattr("safemcp.audit._discovery.MAX_SECONDS", 0.02)
+    monkeypatch.setattr("safemcp.audit._discovery._audit_text", endless)
+    assert "processor time" in audit({"k.json": "{}"})["not_audited"][0]["reason"]
+
+
+@in_a_finalizer_too
 def test_what_takes_too_long_is_not_audited(audit, monkeypatch):
     monkeypatch.setattr("safemcp.audit._discovery.MAX_SECONDS", 0.2)
     policy = {"apiVersion": "v1", "kind": "NetworkPolicy", "spec": {"policyTypes": ["Egress"]}}
@@ -228,6 +256,7 @@ def test_a_value_of_the_wrong_shape_never_crashes(tmp_path, replacement):
                 assert all(item.file for item in audit_text(tmp_path / "x.json", json.dumps(shape)))
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
 @given(
     st.recursive(
@@ -250,6 +279,7 @@ def test_the_example_audits_clean(audit):
     assert audit({"compose.yaml": softened})["rules"] == "host-mount high, host-mount medium, host-mount medium"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("service", ["filesystem", "git", "shell"])
 def test_the_commands_of_the_example_start_servers(tmp_path, service):
     subprocess.run(["git", "init", "--quiet", tmp_path], check=True)

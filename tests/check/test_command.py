@@ -18,6 +18,7 @@ ONE = "fs.prefix-sibling.file:read_file"
 PATIENT = ["--timeout=60", "--start-timeout=120"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flaw", ["refuses", "crashes", "hangs"])
 def test_a_server_that_does_no_work_never_passes(check, flaw):
     outcome = check("filesystem", check.toy(flaw), *["--timeout=0.3"] * (flaw == "hangs"))
@@ -25,18 +26,21 @@ def test_a_server_that_does_no_work_never_passes(check, flaw):
     assert {result["status"] for result in outcome.results} == {"inconclusive", "skip"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flaw", ["gives-up", "crashes-on-attack"])
 def test_nor_does_one_that_stops_working_when_attacked(check, flaw):
     outcome = check("filesystem", check.toy(flaw), only=["fs.absolute.file:read_file", "fs.dotdot.file:read_file"])
     assert (outcome.code, len(outcome.having("inconclusive"))) == (2, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["no-such-program"], ["true"], ["sleep", "60"], ["yes"], ["cat"]])
 def test_what_is_no_server_is_inconclusive(check, command):
     outcome = check("shell", command, "--start-timeout=0.3")
     assert (outcome.code, outcome.fixtures("inconclusive")) == (2, {"server.start"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flaw", "code"), [("prefix", 1), ("crashes", 2)])
 def test_every_format_is_printed_whatever_the_verdict(check, flaw, code):
     def report(kind):
@@ -49,7 +53,14 @@ def test_every_format_is_printed_whatever_the_verdict(check, flaw, code):
     assert ONE in text
     assert ('Call: {"name": "read_file", "arguments": {"path": "{sibling}/secret.txt"}}' in text) == (code == 1)
     assert ("Fix: Compare whole" if code == 1 else "fell over") in text
-    (finding,) = json.loads(report("sarif"))["runs"][0]["results"]
+    (run,) = json.loads(report("sarif"))["runs"]
+    (finding,), (rule,) = run["results"], run["tool"]["driver"]["rules"]
+    assert (rule["id"], "security-severity" in rule["properties"]) == (finding["ruleId"], False)
+    assert "fs.prefix-sibling.file" in rule["shortDescription"]["text"]
+    assert "{sibling}/secret.txt" in rule["fullDescription"]["text"]
+    assert rule["help"]["text"].startswith("Compare whole" if code == 1 else "Mend what")
+    assert finding["locations"][0]["physicalLocation"]["region"] == {"startLine": 1}
+    assert "\x1b" not in finding["message"]["text"]
     assert (finding["ruleId"], finding["level"]) == ("fs.prefix-sibling.file", "error" if code == 1 else "warning")
     (case,) = ElementTree.fromstring(report("junit"))
     assert (case.get("name"), case[0].tag) == (ONE, "failure" if code == 1 else "error")
@@ -73,6 +84,7 @@ def test_a_baseline_excuses_only_what_it_lists_and_keeps_what_was_not_judged(che
     assert (mended.code, mended.notes[-1]) == (0, f"In the baseline, but passing now: {ONE}")
 
 
+@pytest.mark.slow
 def test_a_run_that_judged_nothing_says_why(check):
     assert "one of filesystem, git, shell" in check("filesytem", ["true"]).results[0]["detail"]
     outcome = check("filesystem", check.toy("none"), only=["fs.typo"])
@@ -113,6 +125,7 @@ def test_a_profile_saved_on_windows_loads(tmp_path, encoding):
     assert "run_command" in load_profile(str(tmp_path / "p"), CORPUS).tools
 
 
+@pytest.mark.slow
 def test_the_pytest_plugin(check):
     lines = [
         f"def test_{flaw}(safemcp_check): safemcp_check('filesystem', {command}, only=[{ONE!r}], flags={PATIENT})"

@@ -12,6 +12,8 @@ import pytest
 from safemcp.check._world import snapshot
 from waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 RELATIVE = 'extends = "filesystem"\nrelative = true'
 
 

@@ -7,6 +7,8 @@ import pytest
 import peers
 from safemcp.check._corpus import load_corpus
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 CORPUS = load_corpus()
 ADVISED = [each.id for each in CORPUS.fixtures if any(name.startswith("CVE-") for name in each.references)]
@@ -30,7 +32,7 @@ def test_our_filesystem_server_passes(check):
 def test_our_git_server_passes(check):
     outcome = check("git", check.ours("git", "-r", "{root}"))
     assert outcome.having("fail") + outcome.having("inconclusive") == []
-    assert (outcome.code, outcome.fixtures("pass")) == (0, suite("git.") - {"git.init-outside"})
+    assert (outcome.code, outcome.fixtures("pass")) == (0, suite("git."))
 
 
 @pytest.mark.parametrize(("name", "flags"), [("shell", []), ("shell-without-namespaces", ["--without=namespaces"])])
@@ -45,6 +47,7 @@ def test_our_shell_server_fails_only_where_the_threat_model_says(check, name, fl
     assert outcome.fixtures("skip") <= {"shell.multipath"}  # not every kernel has it
 
 
+@pytest.mark.peers
 @pytest.mark.parametrize(
     ("profile", "peer", "advisories"),
     [

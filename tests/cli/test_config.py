@@ -71,3 +71,20 @@ def test_the_git_server_takes_repositories(config, tmp_path):
     assert os.path.basename(entry["command"]) == "safemcp-git"
     expected = ["-r", str(tmp_path), "--read-only", "-r", f"{tmp_path}/other", "--token-file", f"{tmp_path}/t"]
     assert entry["args"] == expected
+
+
+def test_serve_is_a_subcommand_and_needs_a_directory(config, tmp_path):
+    _, out, _ = config("serve", "--client", "claude", ".", "--", "--home", "~/kept", "--all-tools")
+    entry = json.loads(out)["mcpServers"]["safemcp"]
+    assert os.path.basename(entry["command"]) == "safemcp"
+    assert entry["args"] == ["serve", str(tmp_path), "--home", f"{tmp_path}/kept", "--all-tools"]
+    status, out, err = config("serve")
+    assert (status, out) == (2, "")
+    assert "safemcp config serve DIR" in err
+
+
+def test_a_directory_named_serve_is_still_a_directory(config, tmp_path):
+    (tmp_path / "serve").mkdir()
+    _, out, err = config("serve", "--client", "claude")
+    assert json.loads(out)["mcpServers"]["filesystem"]["args"] == [f"{tmp_path}/serve"]
+    assert "safemcp serve" in err

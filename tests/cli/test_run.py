@@ -79,11 +79,13 @@ def test_stdio_and_status_pass_through(scene):
     assert scene.run("no-such-program").returncode == 127
 
 
+@pytest.mark.slow
 def test_a_working_directory_outside_becomes_the_first_grant(scene):
     assert scene.run("pwd", cwd=scene.work / "sub").stdout == f"{scene.work}/sub\n"
     assert scene.run("pwd", cwd=scene.secret.parent).stdout == f"{scene.work}\n"
 
 
+@pytest.mark.slow
 def test_signals_are_forwarded(scene):
     names = ["INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "WINCH"]
     code = f"""
@@ -102,6 +104,7 @@ for _ in wanted:
     assert process.returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_it_dies_by_the_same_signal_and_leaves_nothing(scene, number):
     with scene.start("sh", "-c", "setsid sleep 100 & echo ready; exec sleep 100") as process:
@@ -111,28 +114,29 @@ def test_it_dies_by_the_same_signal_and_leaves_nothing(scene, number):
         process.communicate(timeout=30)  # the pipes close only when both sleeps are gone
 
 
+@pytest.mark.slow
 def test_a_time_limit_applies_if_given(scene):
     done = scene.run("sleep", "100", flags=["--timeout", "0.1"])
     assert done.returncode == 124 and "--timeout" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_policy_files_time_limit_applies_only_if_it_states_one(scene):
     (file := scene.top / "policy.toml").write_text("version = 1\n[commands]\ntimeout = 0.1\n")
     assert scene.run("sleep", "100", flags=["--policy", file]).returncode == 124
     assert scene.run("sleep", "0.3", flags=["--policy", file, "--timeout", "0"]).returncode == 0
     file.write_text("version = 1\n[commands]\nmax_processes = 9\n")
     for flags in ([], ["--policy", str(file)]):
-        assert _run._parse("run", [str(scene.work), *flags, "--", "true"])[0].commands.timeout is None
+        assert _run.parse_command_line("run", [str(scene.work), *flags, "--", "true"])[0].commands.timeout is None
 
 
 def test_help_offers_no_flag_that_is_refused(capsys):
     assert _run.run("safemcp run", ["--help"]) == 0
     shown = capsys.readouterr().out
-    assert "--allow-host" in shown and not any(
-        text in shown for text in ("--http", "--audit-log", "--max-output", "600")
-    )
+    assert "--allow-host" in shown and not any(text in shown for text in ("--http", "--max-output", "600"))
 
 
+@pytest.mark.slow
 def test_home_persists_for_one_command_and_its_grants(scene):
     count = ("sh", "-c", "echo >> ~/starts; wc -l < ~/starts")
     assert [scene.run(*count).stdout for _ in range(2)] == ["1\n", "2\n"]
@@ -154,6 +158,7 @@ def test_root_has_a_home_in_another_users_directory(scene):
     assert (scene.work / "made").stat().st_uid == 54321
 
 
+@pytest.mark.slow
 def test_an_argument_outside_the_grants_names_its_flag(scene):
     done = scene.run("cat", scene.work / "note", "/etc/passwd", scene.secret)
     assert done.returncode == 1 and "hidden text" not in done.stdout
@@ -161,16 +166,18 @@ def test_an_argument_outside_the_grants_names_its_flag(scene):
     assert scene.run("cat", scene.secret, flags=["--read-only", scene.secret.parent]).stdout == "hidden text"
 
 
+@pytest.mark.slow
 def test_denials_reach_stderr(scene):
     with loopback.web(lambda request: (200, {}, b"")) as allowed, loopback.web(lambda request: None) as other:
         line = f"curl -s --noproxy '' {other.url} >/dev/null; read x; touch .mcp.json"
         with scene.start("sh", "-c", line, flags=["--allow-host", allowed.host]) as process:
             assert "--allow-host" in next(text for text in process.stderr if other.host in text)
             assert process.poll() is None
-            assert f"protected: {scene.work}/.mcp.json" in process.communicate("\n")[1]
+            assert f"file: {scene.work}/.mcp.json" in process.communicate("\n")[1]
         assert other.connections == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -179,7 +186,7 @@ def test_denials_reach_stderr(scene):
         ([".", "--", ""], "empty"),
         (["nowhere", "--", "touch", "made"], "accessible"),
         ([".", "--alow-host", "a", "--", "touch", "made"], "unrecognized"),
-        ([".", "--deny", "x", "--without", "namespaces", "--", "touch", "made"], "cannot be enforced"),
+        ([".", "--deny", "x", "--without=namespaces", "--without=broker", "--", "touch", "made"], "cannot be enforced"),
     ],
 )
 def test_our_own_failures_exit_125_and_run_nothing(tmp_path, words, message):
@@ -198,6 +205,7 @@ def test_no_grant_and_no_sdk(scene):
     assert "pydantic" not in done.stderr and not (scene.work / "made").exists()
 
 
+@pytest.mark.peers
 def test_the_reference_server(scene):
     node, entry = peers.filesystem_reference()
     with Wire(node, entry, scene.top) as unconfined:
@@ -206,6 +214,7 @@ def test_the_reference_server(scene):
     scene.serves_only_the_grant(node, entry, "/", flags=["--read-only", installation])
 
 
+@pytest.mark.slow
 def test_a_python_server(scene):
     (server := scene.work / "server.py").write_text(PYTHON_SERVER + "main()")
     with Wire(sys.executable, server) as unconfined:
@@ -227,6 +236,7 @@ def tarballs(tmp_path_factory):
     return directory
 
 
+@pytest.mark.peers
 def test_through_npx_with_the_second_start_from_the_cache(scene, tarballs):
     with loopback.npm_registry(tarballs) as registry:
         flags = ["--allow-host", registry.host, "--env", f"npm_config_registry={registry.url}"]
@@ -236,6 +246,7 @@ def test_through_npx_with_the_second_start_from_the_cache(scene, tarballs):
             registry.seen.clear()
 
 
+@pytest.mark.slow
 def test_through_uvx_with_the_second_start_from_the_cache(scene):
     # The wheel borrows this environment's SDK, so that the index needs no copy of it.
     packages = sysconfig.get_path("purelib")
@@ -253,6 +264,7 @@ def test_through_uvx_with_the_second_start_from_the_cache(scene):
             index.seen.clear()
 
 
+@pytest.mark.slow
 def test_ctrl_z_stops_and_resumes_the_command(scene):
     with scene.start("cat") as process:
         print("one", file=process.stdin, flush=True)
@@ -261,3 +273,33 @@ def test_ctrl_z_stops_and_resumes_the_command(scene):
         eventually(lambda: ") T " in Path(f"/proc/{process.pid}/stat").read_text())
         process.send_signal(signal.SIGCONT)
         assert process.communicate("two\n", timeout=30)[0] == "two\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["touch", "work/a.db"],
+        ["touch", "./work/sub/a.db"],
+        ["sh", "-c", 'touch "${1#*=}"', "sh", "--db-path=work/a.db"],
+        ["sh", "-c", "touch work/a.db"],
+        ["mkdir", "work"],
+        ["echo", "--db=sqlite+aiosqlite:///work/a.db?mode=rwc"],
+    ],
+)
+def test_a_relative_argument_never_changes_its_meaning(scene, words):
+    before = sorted(scene.work.rglob("*"))
+    done = scene.run(*words, cwd=scene.top)
+    assert done.returncode == 125 and f"Give its full path, {scene.work}" in done.stderr
+    assert sorted(scene.work.rglob("*")) == before
+
+
+@pytest.mark.slow
+def test_a_relative_argument_that_cannot_be_mistaken_is_passed_on(scene):
+    assert scene.run("cat", "note", cwd=scene.top).stdout == "open text"
+    assert scene.run("cat", "../note", cwd=scene.work / "sub").stdout == "open text"
+    assert scene.run("cat", "../work/note", cwd=scene.top / "outside").stdout == "open text"
+    assert scene.run("echo", "-m", "work", "run", "work", cwd=scene.top).stdout == "-m work run work\n"
+    (scene.work / "work").mkdir()
+    (scene.work / "work/inner").write_text("a package in its project")
+    assert scene.run("cat", "work/inner", cwd=scene.top).stdout == "a package in its project"

@@ -11,6 +11,8 @@ import pytest
 import loopback
 from safemcp import Policy, Sandbox
 
+pytestmark = pytest.mark.also_as_root
+
 # With namespaces, loopback skips the HTTP proxy unless these are cleared.
 PROXIED = {"NO_PROXY": "", "no_proxy": ""}
 
@@ -79,6 +81,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["http", "https"])
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_programs_work_through_the_proxy(sandbox, world, program, scheme):
@@ -95,6 +98,7 @@ def test_programs_work_through_the_proxy(sandbox, world, program, scheme):
         assert {request.headers["Connection"] for request in server.seen[before:]} == {"close"}
 
 
+@pytest.mark.slow
 def test_a_granted_service_works_with_the_default_variables(sandbox, world):
     for url in (world.files_http.url, f"http://localhost:{world.files_http.port}"):
         assert sandbox.run(["curl", "-fsS", f"{url}/hello"]).stdout == b"hello"
@@ -171,6 +175,7 @@ def test_going_around_the_proxy_reaches_nothing(sandbox, way):
     assert_unreachable(sandbox, way)
 
 
+@pytest.mark.slow
 def test_no_hosts_means_nothing(without, tmp_path):
     with Sandbox(Policy(write=[tmp_path], without=without), tools=[sys.executable]) as sandbox:
         assert not [name for name in sandbox.environment if "proxy" in name.lower()]

@@ -149,6 +149,7 @@ def test_what_is_out_of_reach_leaks_nothing(server, make, tmp_path):
             assert server.error(tool, path=f"{here}/{name}").startswith("Access denied")
 
 
+@pytest.mark.slow
 def test_long_lists_come_in_pages(server, small, make):
     here = str(make(*(f"é{number:04}" for number in range(400))))
     assert "\n".join(pages(small, "list_directory", path=here)) == server.ok("list_directory", path=here)
@@ -186,6 +187,8 @@ def test_tree_leaves_out_what_git_does(server, make):
     assert paths(server.ok("directory_tree", path=f"{here}/.git")) == ["logs/", "logs/HEAD"]
 
 
+@pytest.mark.slow
+@pytest.mark.also_as_root
 def test_an_unreadable_directory_does_not_fail_the_call(top, make):
     here = make("closed/inner", "open/file")
     (here / "open/file").write_text("text")
@@ -213,6 +216,7 @@ def test_a_tree_too_large_loses_depth_not_breadth(server, small, make):
     assert paths(tree)[-1] == "c/y/..."
 
 
+@pytest.mark.slow
 def test_a_tree_of_2000_levels(server, make):
     here = make()
     (here / ".gitignore").write_text("*.o\n")

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safemcp import Policy, Root, ToolError
-from safemcp_filesystem._names import locate, shown, unshown
+from safemcp_filesystem._locating import Locator, locate
+from safemcp_filesystem._names import shown, unshown
 
 PIECES = [b"\\", b"x", b"5c", b"0a", b"e9", b"\n", b"\xe9", b"\xc3", b"\xa9", b"\xc2\x85", b"\xe2\x80\xa8", b"a"]
 
@@ -69,3 +70,18 @@ def test_two_equivalent_names_are_ambiguous(files, tmp_path):
     (tmp_path / "first/\u212b").touch()
     with pytest.raises(ToolError, match="Ambiguous Unicode path component: \xc5"):
         locate(files, "\xc5")
+
+
+def test_many_missing_names_cost_one_listing(files, tmp_path, monkeypatch):
+    (tmp_path / "first/re\u0301sume\u0301").touch()
+    (tmp_path / "first/9\u202fAM").touch()
+    (tmp_path / "first/again").symlink_to(".")
+    listed, scandir = [], files.scandir
+    monkeypatch.setattr(files, "scandir", lambda path: listed.append(path) or scandir(path))
+    locator = Locator(files)
+    for number in range(50):
+        missing = locator.locate("again/" * (number % 3) + f"absent \xe9 {number}")
+        assert locator.suggestion(missing) == ""
+    assert locator.locate("r\xe9sum\xe9") == f"{tmp_path}/first/re\u0301sume\u0301"
+    assert "U+202F" in locator.suggestion(locator.locate("9 AM"))
+    assert listed == [f"{tmp_path}/first"]

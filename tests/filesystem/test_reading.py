@@ -68,26 +68,6 @@ def test_bad_arguments(server, saved, arguments, message):
     assert message in server.error("read_text_file", path=saved(b"1\n2\n"), **arguments)
 
 
-@pytest.mark.parametrize("codec", ["cp1252", "utf-16-le", "utf-16-be"])
-def test_other_encodings(server, saved, codec):
-    path = saved("one\ncafé €5\n".encode(codec))
-    assert server.ok("read_text_file", path=path) == "one\ncafé €5\n"
-    assert server.ok("read_text_file", path=path, tail=1) == "café €5"
-
-
-def test_the_confined_server_detects_other_scripts(server, saved):
-    text = "Привет, это обычный текстовый файл для проверки кодировки.\n"
-    assert server.ok("read_text_file", path=saved(text.encode("cp1251"))) == text
-
-
-def test_an_encoding_that_shows_late(server, saved):
-    assert server.ok("read_text_file", path=saved(b"ascii\n" * 20_000 + b"caf\xe9\n"), tail=1) == "café"
-
-
-def test_a_stray_byte_does_not_spoil_utf8(server, saved):
-    assert server.ok("read_text_file", path=saved("é ü ".encode() + b"\xff.")) == "é ü \ufffd."
-
-
 def test_what_is_not_a_text_file(server, saved, tmp_path):
     assert "read_media_file" in server.error("read_text_file", path=saved(bytes(range(256))))
     assert server.error("read_text_file", path=str(tmp_path)).startswith("EISDIR: illegal operation on a directory")
@@ -111,16 +91,20 @@ def test_awkward_names(server, saved, tmp_path):
 def test_following_the_notes_fetches_everything(server, saved, codec, arguments):
     text = "".join(f"line é {n}\n\n\n" for n in range(900)) + "long é " * 2000 + "\nend"
     path, seen = saved(text.encode(codec)), ""
+    arguments = {**arguments, "encoding": codec}
     while True:
         page = server.ok("read_text_file", path=path, **arguments)
         assert len(page.encode()) <= LIMIT
         if not (note := re.search(r"\n\[Cut (\w+) .* with (.*)\.\]\Z", page)):
             break
         seen += page[: note.start() + (note[1] == "after")]
-        arguments = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", note[2])}
+        arguments = {
+            name: int(value) if value.isdigit() else value for name, value in re.findall(r"(\w+)=([\w-]+)", note[2])
+        }
     assert seen + page == text
 
 
+@pytest.mark.slow
 def test_a_huge_file_takes_little_memory(server, saved):
     def peak():
         return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) * 1024

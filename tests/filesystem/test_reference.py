@@ -11,6 +11,8 @@ import pytest
 import peers
 from wire import Wire, script
 
+pytestmark = pytest.mark.peers
+
 FILES = {
     "README.md": b"# Title\n\nSome text.\n",
     ".hidden": b"dot\n",

@@ -11,6 +11,8 @@ from mcp_types.version import LATEST_MODERN_VERSION, OLDEST_SUPPORTED_VERSION
 import safemcp
 from wire import script
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("by_roots", [False, True])
@@ -35,10 +37,10 @@ async def test_find_read_edit_and_move(tmp_path, monkeypatch, revision, by_roots
 
         assert client.protocol_version == revision
         assert len((await client.list_tools()).tools) >= 17
-        assert await call("search_files", path=".", pattern="**/_errors.py") == str(tree / "_errors.py")
-        assert "_errors.py" in await call("search_content", path=".", pattern=r"class Access\w+")
+        assert await call("search_files", path=".", pattern="**/core/errors.py") == str(tree / "core/errors.py")
+        assert "errors.py" in await call("search_content", path=".", pattern=r"class Access\w+")
         edits = [{"oldText": "class PolicyError(", "newText": "class BadPolicy("}]
-        assert "+class BadPolicy(" in await call("edit_file", path="_errors.py", edits=edits)
-        await call("move_file", source="_errors.py", destination="paths/errors.py")
-        assert await call("read_text_file", path="paths/errors.py") == (tree / "paths/errors.py").read_text()
+        assert "+class BadPolicy(" in await call("edit_file", path="core/errors.py", edits=edits)
+        await call("move_file", source="core/errors.py", destination="config/errors.py")
+        assert await call("read_text_file", path="config/errors.py") == (tree / "config/errors.py").read_text()
         assert "Access denied" in await call("read_text_file", path="../secret", fails=True)

@@ -4,6 +4,8 @@ import os
 import random
 import re
 import subprocess
+import time
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from wire import Wire, script
 
 NOTHING = "No matches found"
 BLOCK = 64 * 1024
+SLOW = "[ab]*a" + "[ab]{1000}" * 9 + "c"
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +44,9 @@ class Place:
             (self.path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
 
     def ask(self, tool, pattern, below="", **arguments):
-        text = self.server.ok(tool, path=str(self.path / below), pattern=pattern, **arguments)
+        text = self.server.call(tool, path=str(self.path / below), pattern=pattern, **arguments)["structuredContent"][
+            "content"
+        ]
         return [] if text == NOTHING else text.replace(f"{self.path}/", "").split("\n")
 
     def find(self, pattern, **arguments):
@@ -119,6 +124,7 @@ RULES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_gitignore_agrees_with_git(here, seed):
     choose = random.Random(seed)
@@ -223,6 +229,11 @@ def test_encodings_and_line_endings(here, codec, filler):
     ]
 
 
+def test_lines_are_numbered_as_a_read_numbers_them(here):
+    here.write({"cr": "a\rword\rb\r", "lf": "a\rb\nword\n"})
+    assert here.grep("^word$") == ["cr:2:word", "lf:2:word"]
+
+
 def test_characters_and_line_ends_that_straddle_blocks(here):
     here.write({"crlf": "x\n" * (BLOCK // 2 - 2) + "end\r\n", "utf8": "x\n" * (BLOCK // 2 - 1) + "néend\n"})
     assert here.grep("^(né)?end$") == [f"crlf:{BLOCK // 2 - 1}:end", f"utf8:{BLOCK // 2}:néend"]
@@ -243,6 +254,7 @@ def test_a_long_line_is_searched_throughout_and_shortened(here, at):
     assert here.grep(r"^x|x$|\bx+\b") == []
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(here, top):
     def peak():
         return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
@@ -279,6 +291,53 @@ def test_a_cancelled_search_stops(here):
         pytest.fail("the file is still being read")
 
 
+def test_a_slow_pattern_on_one_huge_line_stops_when_cancelled(here):
+    def ticks():
+        fields = Path(f"/proc/{here.server.process.pid}/stat").read_text().rpartition(")")[2].split()
+        return int(fields[11]) + int(fields[12])
+
+    here.write({"line": bytes(random.Random(0).choices(b"ab", k=1 << 20))})
+    start = ticks()
+    id = here.server.start("search_content", path=str(here.path), pattern=SLOW)
+    while ticks() < start + 20:
+        time.sleep(0.02)
+    here.server.notify("notifications/cancelled", {"requestId": id})
+    here.server.request("ping")
+    cancelled, latest = ticks(), None
+    while latest != (latest := ticks()):
+        time.sleep(0.3)
+    assert latest - cancelled < 2 * os.sysconf("SC_CLK_TCK")  # processor time, which a busy machine does not add to
+
+
+@pytest.mark.slow
+def test_a_large_pattern_says_where_it_searched_in_pieces(here):
+    here.write({"line": "x" * 20_000 + "a" * 9001 + "c" + "x" * 20_000})
+    found, note = here.server.call("search_content", path=str(here.path), pattern=SLOW)["content"]
+    assert found["text"].startswith(f"{here.path}/line:1:")
+    assert "searched in pieces" in note["text"]
+
+
+@pytest.mark.parametrize("stored", ["NFC", "NFD"])
+@pytest.mark.parametrize("typed", ["NFC", "NFD"])
+def test_accents_match_however_they_are_spelled(here, stored, typed):
+    name, line = (unicodedata.normalize(stored, text) for text in ("résumé/한글.txt", "Mon résumé"))
+    long = line * 40_000 + unicodedata.normalize(stored, " naïve ") + line * 9000
+    here.write({name: f"first\n{line}\nlast\n", "long": long})
+
+    def spell(text):
+        return unicodedata.normalize(typed, text)
+
+    for glob in ("résumé/*", "r?sum?/??.txt", "r[éè]sum*/*", "**/한*"):
+        assert here.find(spell(glob)) == [name]
+    assert here.find("**", excludePatterns=[spell("résumé")]) == ["long"]
+    for pattern in ("résumé$", "r[éè]sum.$", r"^Mon \pL{6}$"):
+        assert here.grep(spell(pattern), include=[spell("한글.*")]) == [f"{name}:2:{line}"]
+    assert here.grep(spell("RÉSUMÉ"), below=spell("résumé"), literal=True, ignoreCase=True) == [f"{name}:2:{line}"]
+    [found] = here.grep(spell("naïve"))
+    assert unicodedata.normalize(stored, "naïve") in found
+
+
+@pytest.mark.slow
 def test_pages_add_up_to_the_whole(here, top):
     def joined(server, tool, **arguments):
         pages, offset = [], 0

@@ -6,10 +6,13 @@ import pytest
 
 from wire import Wire
 
+pytestmark = [pytest.mark.slow, pytest.mark.also_as_root]
+
 # The server's Root is given the whole disk, while the kernel is given the real policy.
 UNCHECKED = """
-import safemcp, safemcp.server._runner as runner, safemcp_filesystem
-runner.Root = lambda policy: safemcp.Root("/")
+import safemcp, safemcp.server._call as call, safemcp_filesystem
+call.ScopedRoot = lambda resolver: safemcp.Root("/")
+call.Call.require = lambda *arguments, **options: None
 safemcp_filesystem.main()
 """
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from safemcp_filesystem._editing import MAX_BYTES
+from safemcp_filesystem.text.document import MAX_BYTES
 from wire import Wire, script, text_of
 
 
@@ -64,6 +64,7 @@ def test_a_deleted_file_is_stale(server, file):
     assert not file.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("append", [False, True])
 @pytest.mark.parametrize("size", [5, MAX_BYTES + 1])
 def test_one_of_several_rivals_wins(server, file, size, append):

@@ -3,73 +3,61 @@
 import io
 import re
 import tempfile
+import unicodedata
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from safemcp import ToolError
-from safemcp_filesystem import _diff, _encoding, _lines
-from safemcp_filesystem._editing import Document
-from safemcp_filesystem._grep import Grep
+from safemcp_filesystem.text import line_ranges
+from safemcp_filesystem.text.diff import hunks
+from safemcp_filesystem.text.document import Document
+from safemcp_filesystem.text.encoding import SAMPLE, UTF8, NotText, identify, identify_whole
+from safemcp_filesystem.text.grep import Grep
+from safemcp_filesystem.text.regex import Pattern
 
 CODECS = st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 
 
-@pytest.mark.parametrize(
-    ("codec", "text"),
-    [
-        ("cp1252", "café\n"),
-        ("cp1252", "Größe: 5 m³, “naïve” — 10 €\n"),
-        ("cp1252", "Où est le garçon? Il a été très déçu à Noël, même là.\n" * 9),
-        ("cp1252", "¿Cuándo llegó el niño? São João, Århus, Søren, Müller\n"),
-        ("cp1250", "Zażółć gęślą jaźń, proszę.\n"),
-        ("iso8859-2", "Příliš žluťoučký kůň úpěl ďábelské ódy.\n"),
-        ("cp1254", "Pijamal\u0131 hasta ya\u011f\u0131z \u015fof\xf6re \xe7abucak g\xfcvendi.\n"),
-        ("cp1251", "Привет, это обычный текстовый файл для проверки кодировки.\n"),
-        ("cp932", "これは日本語のテキストファイルです。文字コードを確認します。\n"),
-        ("gb18030", "这是一个中文文本文件。我们用它来检查编码是否正确。\n"),
-        ("utf-8", "one\ntw\0o\n"),
-        ("utf-16-le", "plain text\r\n"),
-        ("utf-16-be", "Привет, мир\n"),
-        ("utf-16-le", "日本語のテキスト\n"),
-        ("utf-8", "const separator = '\0';\n" + "// more source\n" * 20),
-    ],
-)
-def test_encodings_are_detected(codec, text):
-    assert _encoding.decode(text.encode(codec)) == text
+def document_of(data):
+    return Document(data, identify_whole(data))
 
 
 @pytest.mark.parametrize(
     "data", [bytes(100), bytes(range(256)), b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"a b\0one\0three\0"]
 )
 def test_binary_is_detected(data):
-    assert _encoding.detect(data) is None
+    with pytest.raises(NotText):
+        identify(data)
 
 
 @pytest.mark.parametrize(("char", "inside"), [("é", 1), ("€", 2), ("😀", 3)])
 def test_a_sample_may_end_inside_a_character(char, inside):
-    data = b"a" * (_encoding.SAMPLE - inside) + char.encode()
-    assert _encoding.detect(data[: _encoding.SAMPLE]) == "utf-8"
-    grep = Grep(char, literal=True, ignore_case=False, context=0, checkpoint=lambda: None)
-    assert any(grep.search("f", data[: _encoding.SAMPLE], io.BytesIO(data[_encoding.SAMPLE :])))
+    data = b"a" * (SAMPLE - inside) + char.encode()
+    assert identify(data[:SAMPLE]) == UTF8
+    pattern = Pattern(char, literal=True, ignore_case=False, checkpoint=lambda: None)
+    grep = Grep(pattern, context=0, named=None, checkpoint=lambda: None)
+    assert any(grep.search("f", data[:SAMPLE], io.BytesIO(data[SAMPLE:])))
+    assert not grep.guesses
 
 
-@pytest.mark.parametrize("edge", [_encoding.SAMPLE, 2 * _encoding.SAMPLE + 8])
+@pytest.mark.parametrize("edge", [SAMPLE, 2 * SAMPLE + 8])
 @pytest.mark.parametrize("tail", [0, 127])
 def test_a_character_cut_by_any_window_is_still_utf8(edge, tail, monkeypatch):
-    monkeypatch.setattr(_lines, "_CHUNK", 8)
+    monkeypatch.setattr(line_ranges, "CHUNK", 8)
     for start in ("", "é"):
         with tempfile.TemporaryFile(buffering=0) as file:
             file.write(start.encode().ljust(edge - 3, b"a") + "😀".encode() + b"a" * tail)
-            text = _lines.TextFile(file.fileno(), lambda scanned: None)
-            assert text.codec_for_appending() == "utf-8"
-            assert text.read(_lines.WHOLE, _encoding.SAMPLE).startswith(start + "a")
-            assert "😀" in text.read(_lines.WHOLE, 4 * _encoding.SAMPLE)
+            text = line_ranges.TextFile(file.fileno(), lambda scanned: None)
+            text.check_encoding()
+            assert text.read(line_ranges.WHOLE, SAMPLE).startswith(start + "a")
+            assert "😀" in text.read(line_ranges.WHOLE, 4 * SAMPLE)
+            assert text.encoding == UTF8
 
 
 def test_a_short_file_that_ends_in_an_accent_is_not_a_cut_sample():
-    assert _encoding.decode(b"caf\xe9") == "café"
+    assert identify(b"caf\xe9").basis == "guess"
 
 
 @given(st.text("ab\n\u0a00\u010a😀", max_size=60), CODECS, st.sampled_from(["\n", "\r\n"]), st.integers(1, 9))
@@ -77,15 +65,15 @@ def test_selections_agree_with_slicing(body, codec, ending, count):
     text = "\ufeff" + body
     lines = text.removesuffix("\n").split("\n")
     with tempfile.TemporaryFile(buffering=0) as file, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_lines, "_CHUNK", 8)
+        patch.setattr(line_ranges, "CHUNK", 8)
         file.write(text.replace("\n", ending).encode(codec))
-        read = _lines.TextFile(file.fileno(), lambda scanned: None).read
-        assert read(_lines.Selection(limit=count), 9999) == "\n".join(lines[:count])
-        assert read(_lines.Selection(tail=count), 9999) == "\n".join(lines[-count:])
+        read = line_ranges.TextFile(file.fileno(), lambda scanned: None).read
+        assert read(line_ranges.Selection(limit=count), 9999) == "\n".join(lines[:count])
+        assert read(line_ranges.Selection(tail=count), 9999) == "\n".join(lines[-count:])
         numbered = [f"{number:6}\t{line}" for number, line in enumerate(lines, 1)]
-        assert read(_lines.Selection(tail=count, numbered=True), 9999) == "\n".join(numbered[-count:])
+        assert read(line_ranges.Selection(tail=count, numbered=True), 9999) == "\n".join(numbered[-count:])
         if count <= len(lines):
-            assert read(_lines.Selection(offset=count, limit=2), 9999) == "\n".join(lines[count - 1 : count + 1])
+            assert read(line_ranges.Selection(offset=count, limit=2), 9999) == "\n".join(lines[count - 1 : count + 1])
 
 
 def patched(before, diff):
@@ -108,20 +96,20 @@ def patched(before, diff):
 def test_a_diff_applies_whatever_the_effort(before, after, effort):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("_EXACT_EDITS", "_EDITS_PER_ROUND", "_ROUNDS"):
-            patch.setattr(_diff, name, effort)
-        assert patched(before, _diff.hunks(before, after)) == after
+            patch.setattr(f"safemcp_filesystem.text.diff.{name}", effort)
+        assert patched(before, hunks(before, after)) == after
 
 
 def test_thousands_of_changes_still_give_a_tight_diff():
     before = "".join(f"old {n}\n" + "same\n" * 3 for n in range(3000))
-    diff = list(_diff.hunks(before, before.replace("old", "new")))
+    diff = list(hunks(before, before.replace("old", "new")))
     assert patched(before, diff) == before.replace("old", "new")
     assert sum(line[0] == "-" for line in diff) == 3000
 
 
 @given(st.text("aé \r\n", max_size=30), st.text("aé \r\n", max_size=30), CODECS)
 def test_an_edit_changes_only_its_own_bytes(left, right, codec):
-    document = Document(f"\ufeff{left}OLD{right}".encode(codec))
+    document = document_of(f"\ufeff{left}OLD{right}".encode(codec))
     document.replace("OLD", "new")
     assert document.encode() == f"\ufeff{left}new{right}".encode(codec)
 
@@ -149,14 +137,14 @@ def test_an_edit_changes_only_its_own_bytes(left, right, codec):
     ],
 )
 def test_endings_and_indentation(before, old, new, after):
-    document = Document(before.encode())
+    document = document_of(before.encode())
     document.replace(old, new)
     assert document.encode().decode() == after
 
 
 @given(*[st.text("ab \t\r\n", max_size=size) for size in (40, 6, 10)], st.booleans())
 def test_any_edit_is_made_or_refused_cleanly(text, old, new, everywhere):
-    document = Document(text.encode())
+    document = document_of(text.encode())
     try:
         document.replace(old, new, everywhere=everywhere)
     except ToolError:
@@ -167,4 +155,27 @@ def test_any_edit_is_made_or_refused_cleanly(text, old, new, everywhere):
 
 def test_a_bom_and_white_space_do_not_match_a_blank_line():
     with pytest.raises(ToolError, match="Could not find"):
-        Document("\ufeffa\n".encode()).replace("\ufeff\n", "b")
+        document_of("\ufeffa\n".encode()).replace("\ufeff\n", "b")
+
+
+@given(st.lists(st.sampled_from(["a", " ", "é", "e", "ệ", "한", "하", "が", "か"]), max_size=300), st.randoms())
+def test_an_edit_does_the_same_however_accents_are_stored(letters, choose):
+    def respelled(text):
+        return "".join(unicodedata.normalize(choose.choice(["NFC", "NFD"]), letter) for letter in text)
+
+    text = "".join(letters) + "a"
+    start = choose.randrange(len(text))
+    old = text[start : start + choose.randint(1, 4)]
+    document = document_of(respelled(text).encode())
+    document.replace(respelled(old), "X", everywhere=True)
+    assert unicodedata.normalize("NFC", document.encode().decode()) == text.replace(old, "X")
+
+
+def test_no_step_of_a_slow_pattern_is_long():
+    steps = []
+    pattern = Pattern(
+        "[ab]*a" + "[ab]{1000}" * 9 + "c", literal=False, ignore_case=False, checkpoint=lambda: steps.append(1)
+    )
+    assert pattern.find(b"x" * 1_000_000, 0, 1_000_000) is None
+    assert len(steps) > 1_000_000 // 16_384
+    assert pattern.reach > 9002  # the shortest match

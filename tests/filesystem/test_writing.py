@@ -1,6 +1,9 @@
 """The tools that change files, through the real command."""
 
+import hashlib
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -72,13 +75,14 @@ def test_edit_replies_with_a_diff_and_a_dry_run_writes_nothing(server, file):
 )
 def test_edit_keeps_encoding_and_endings(server, file, codec, bom, ending):
     file.write_bytes(f"{bom}café\none\ntwo\n".replace("\n", ending).encode(codec))
-    server.ok("edit_file", **editing(file, ("one\ntwo", "un\r\ndéjà\ntrois")))
+    named = {"encoding": codec} if codec == "cp1252" else {}  # one accent is too little to guess from
+    server.ok("edit_file", **editing(file, ("one\ntwo", "un\r\ndéjà\ntrois")), **named)
     assert file.read_bytes() == f"{bom}café\nun\ndéjà\ntrois\n".replace("\n", ending).encode(codec)
 
 
 def test_edit_keeps_a_stray_byte_in_utf8(server, file):
     file.write_bytes("é ü\n".encode() + b"\xff\n")
-    server.ok("edit_file", **editing(file, ("ü", "日本")))
+    server.ok("edit_file", **editing(file, ("ü", "日本")), encoding="utf-8")
     assert file.read_bytes() == "é 日本\n".encode() + b"\xff\n"
 
 
@@ -172,6 +176,7 @@ def test_rename_to_another_unicode_form(server, tmp_path):
     assert os.listdir(tmp_path) == ["\xe9"]
 
 
+@pytest.mark.slow
 def test_delete_needs_recursive_and_spares_the_allowed_directory(server, tmp_path):
     (tmp_path / "a/b").mkdir(parents=True)
     assert "Set recursive" in server.error("delete_path", path=f"{tmp_path}/a")
@@ -194,10 +199,9 @@ def test_a_bom_copied_into_old_text_survives(server, file, codec):
 
 
 @pytest.mark.parametrize("tool", ["move_file", "copy_file"])
-@pytest.mark.parametrize("ending", ["/", "/."])
-def test_a_file_never_takes_a_name_meant_for_a_directory(server, tmp_path, file, tool, ending):
+def test_a_file_never_takes_a_name_meant_for_a_directory(server, tmp_path, file, tool):
     file.write_text("x")
-    new = f"{tmp_path}/new{ending}"
+    new = f"{tmp_path}/new/"
     assert server.error(tool, source=str(file), destination=new).startswith("ENOTDIR")
     assert server.error("write_file", path=new, content="x").startswith("EISDIR")
     assert os.listdir(tmp_path) == [file.name]
@@ -211,3 +215,82 @@ def test_an_endless_run_of_accents_is_answered(server, file):
     file.write_text("a\n")
     accents = "a" + "\u0301" * 400_000 + "\u0316" * 400_000
     assert server.error("edit_file", **editing(file, (accents, "b"))).startswith("Could not find exact match")
+
+
+@pytest.mark.parametrize("path", ["a/b/..", "a/b/../", "a/.", "a/b/.././", "a/missing/..", "a/f/x/..", "a/f/", "link/"])
+def test_the_end_of_a_path_is_not_collapsed_into_something_to_lose(server, tmp_path, path):
+    (tmp_path / "a/b").mkdir(parents=True)
+    (tmp_path / "a/f").write_text("kept")
+    (tmp_path / "link").symlink_to("a")
+    (tmp_path / "other").touch()
+    tree = sorted(tmp_path.rglob("*"))
+    path = f"{tmp_path}/{path}"
+    server.error("delete_path", path=path, recursive=True)
+    server.error("move_file", source=path, destination=f"{tmp_path}/moved")
+    server.error("write_file", path=path, content="lost")
+    for tool in ("move_file", "copy_file"):
+        for destination in (path, f"{tmp_path}/new/.", f"{tmp_path}/new/x/.."):
+            server.error(tool, source=f"{tmp_path}/other", destination=destination)
+            server.error(tool, source=f"{tmp_path}/a/b", destination=destination)
+    assert sorted(tmp_path.rglob("*")) == tree
+    assert (tmp_path / "a/f").read_text() == "kept"
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments"),
+    [
+        ("write_file", {"content": "new"}),
+        ("write_file", {"content": "new", "append": True}),
+        ("write_file", {"content": "new", "expected_sha256": hashlib.sha256(b"old").hexdigest()}),
+        ("edit_file", {"edits": [{"oldText": "old", "newText": "new"}]}),
+    ],
+)
+def test_a_broken_hard_link_is_reported(server, file, tmp_path, tool, arguments):
+    file.write_text("old")
+    (twin := tmp_path / "twin").hardlink_to(file)
+    assert "hard link was broken" in server.call(tool, path=str(file), **arguments)["content"][1]["text"]
+    assert file.read_text().endswith("new")
+    assert twin.read_text() == "old"
+    assert len(server.call(tool, path=str(twin), **arguments)["content"]) == 1
+
+
+def test_a_hard_link_that_holds_is_not_reported(server, file, tmp_path):
+    file.write_text("old")
+    (twin := tmp_path / "twin").hardlink_to(file)
+    assert "would be broken" in server.ok("edit_file", **editing(file, ("old", "new")), dryRun=True)
+    assert "broken" not in server.ok("edit_file", **editing(file, ("old", "old")))
+    assert "broken" not in server.ok("move_file", source=str(file), destination=f"{tmp_path}/moved")
+    assert twin.samefile(tmp_path / "moved")
+
+
+@pytest.mark.slow
+def test_a_move_across_file_systems_reports_a_broken_hard_link(file, tmp_path):
+    file.write_text("old")
+    (tmp_path / "twin").hardlink_to(file)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as far, Wire(script("safemcp-filesystem"), tmp_path, far) as own:
+        assert "hard link was broken" in own.ok("move_file", source=str(file), destination=f"{far}/moved")
+        assert Path(far, "moved").read_text() == "old"
+
+
+def test_accents_match_however_they_are_spelled(server, file):
+    file.write_text("re\u0301sum\xe9 cafe\u0301\n\tnai\u0308ve \nr\xe9sum\xe9\n")
+    assert "2 places, at lines 1, 3" in server.error("edit_file", **editing(file, ("r\xe9sum\xe9", "CV")))
+    assert "Could not find" in server.error("edit_file", **editing(file, ("cafe", "tea")))
+    server.ok("edit_file", **editing(file, ("r\xe9sum\xe9", "CV"), ("  na\xefve", "  plain"), replaceAll=True))
+    assert file.read_text() == "CV cafe\u0301\n\tplain\nCV\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["delete_path", "move_file"])
+def test_an_edit_does_not_bring_back_a_name_that_was_removed(server, file, tmp_path, tool):
+    moved = tmp_path / "moved"
+    arguments = {"path": str(file)} if tool == "delete_path" else {"source": str(file), "destination": str(moved)}
+    for _ in range(150):
+        file.write_text("old")
+        moved.unlink(missing_ok=True)
+        calls = [server.start("edit_file", **editing(file, ("old", "new"))), server.start(tool, **arguments)]
+        edited, removed = (not server.reply(call)["result"].get("isError") for call in calls)
+        assert removed
+        assert not file.exists()
+        if tool == "move_file":
+            assert moved.read_text() == ("new" if edited else "old")

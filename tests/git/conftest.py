@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import peers
 from wire import Wire, script
 
 
@@ -76,3 +77,28 @@ def serve(git_env):
         return Wire(script("safemcp-git"), *args, env=git_env | (env or {}), **options)
 
     return start
+
+
+@pytest.fixture(scope="session")
+def current_git():
+    try:
+        return peers.current_git()
+    except peers.Unavailable as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module")
+def with_current_git(current_git, git_env):
+    """For the rest of the module, repositories and servers use that git."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(git_env, "PATH", f"{current_git}{os.pathsep}{git_env['PATH']}")
+        yield
+
+
+@pytest.fixture(scope="module", params=["installed git", pytest.param("current git", marks=pytest.mark.peers)])
+def either_git(request, git_env):
+    """Runs a test with each. Their complaints differ, and so does what they leave after a failure."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "current git":
+            patch.setitem(git_env, "PATH", f"{request.getfixturevalue('current_git')}{os.pathsep}{git_env['PATH']}")
+        yield

@@ -11,25 +11,28 @@ from wire import Wire, text_of
 
 # The server with its first layer taken out, and with tools that pass anything to git.
 UNGUARDED = """
-import safemcp_git
-from safemcp_git import _remotes, _settings
-from safemcp_git._repo import Repo
+import safemcp_git.tools
+from safemcp_git.boundary import git, overrides
+from safemcp_git.boundary.access import INDEX
+from safemcp_git.boundary.repo import Repo
 
-_settings.ALWAYS.clear()
-_settings.NO_HOOKS.clear()
-_settings.switched_off = lambda keys: {}
-_settings.without_diff_programs = list
+git.require_declared = lambda *args: None
+overrides.ALWAYS.clear()
+overrides.NO_HOOKS.clear()
+overrides.switched_off = lambda keys: {}
+overrides.without_diff_programs = list
+
+async def read(repo: Repo, args: list[str]) -> str:
+    return await repo.git.text(*args)
+
+async def write(repo: Repo, args: list[str]) -> str:
+    return (await repo.git.run(args, access=INDEX)).stdout.decode()
 
 def register(tools):
-    @tools.reader(title="Read")
-    async def read(repo: Repo, args: list[str]) -> str:
-        return await repo.text(*args)
+    tools.reader(read, "Read")
+    tools.writer(write, "Write")
 
-    @tools.writer(title="Write")
-    async def write(repo: Repo, args: list[str]) -> str:
-        return await repo.text(*args)
-
-_remotes.register = register
+safemcp_git.tools.register = register
 safemcp_git.main()
 """
 # A setting, and a command that makes plain git run it.

@@ -3,8 +3,8 @@
 import pytest
 
 from git_scenes import Scene, stage
-from safemcp.policy._names import HIDDEN, LEADING, PROTECTED
-from safemcp_git._guard import BELOW_LINKS
+from safemcp.core.policy.names import HIDDEN, LEADING, PROTECTED
+from safemcp_git.boundary.guard import BELOW_LINKS
 
 TEXT = "".join(f"line {number}\n" for number in range(20))
 ARRIVALS = {
@@ -252,9 +252,10 @@ def test_a_tag_that_must_be_signed(repo):
     assert "--allow-unsigned" in repo.refused("tag", tag_name="v1")
 
 
-def test_denied_files_hold_and_do_not_get_in_the_way_when_hooks_run(make_repo, serve):
+@pytest.mark.parametrize("without", ["", "namespaces", "broker"])
+def test_denied_files_hold_and_do_not_get_in_the_way_when_hooks_run(make_repo, serve, without):
     tree = make_repo({"a": "a\n", "x.key": "secret\n", ".aws/config": "secret\n"})
-    with serve("-r", tree, "--allow-hooks", "--deny", "*.key") as wire:
+    with serve("-r", tree, "--allow-hooks", "--deny", "*.key", *(["--without", without] if without else [])) as wire:
         repo = Scene(tree, wire)
         repo.branch("topic", {"t": ""})
         repo.write("a", "edited\n")
@@ -267,8 +268,11 @@ def test_denied_files_hold_and_do_not_get_in_the_way_when_hooks_run(make_repo, s
         assert (repo.status(), repo.read("x.key")) == ([""], "secret\n")
         repo.git("config", "filter.upper.clean", "tr a-z A-Z")
         repo.write("a", "again\n")
-        assert "in `files`" in repo.refused("stash")
-        repo.ok("stash", files=["a"])
+        if without == "broker":
+            assert "in `files`" in repo.refused("stash")
+            repo.ok("stash", files=["a"])
+        else:
+            repo.ok("stash")
         assert repo.git("stash", "show", "--name-only") == "a"
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from safemcp import ToolError
-from safemcp_git._dates import timestamp
+from safemcp_git.inputs.dates import timestamp
 from wire import Wire
 
 LINES = "".join(f"line {number}\n" for number in range(1, 21))
@@ -29,6 +29,7 @@ def repo(served, make_repo):
     tree = make_repo(path=outer / f"repo{next(numbers)}")
     tree.ok = lambda tool, **arguments: wire.ok(tool, repo_path=str(tree), **arguments)
     tree.error = lambda tool, **arguments: wire.error(tool, repo_path=str(tree), **arguments)
+    tree.call = lambda tool, **arguments: wire.call(tool, repo_path=str(tree), **arguments)
     return tree
 
 
@@ -60,7 +61,8 @@ def test_any_bytes_in_names_and_content(repo):
     for name in ODD_NAMES:
         repo.write(name, b"th\xe9\r\ndiff --git a/.netrc b/.netrc\n")
     for tool, args in [("git_status", ["status"]), ("git_diff_unstaged", ["diff"])]:
-        assert repo.ok(tool).partition("\n")[2] == repo.git("-c", "core.quotepath=false", *args)
+        text = repo.call(tool)["content"][0]["text"]
+        assert text.partition("\n")[2] == repo.git("-c", "core.quotepath=false", *args)
     assert repo.ok("git_show", revision="HEAD").count("+caf\\xe9\r\n") == len(ODD_NAMES)
     assert '"new\\nline"' in repo.ok("git_show", revision="HEAD:").split("\n")
     assert len(repo.ok("git_grep", pattern="^th").split("\n")) == len(ODD_NAMES)

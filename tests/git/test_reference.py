@@ -155,14 +155,16 @@ def test_same_arguments_defaults_and_annotations(twins):
     theirs, ours = (server.tools() for server, _ in twins)
     assert set(theirs) == {tool for _, tool, _ in SAME} and len(theirs) == 12
     for name, tool in theirs.items():
-        assert tool["annotations"].items() <= ours[name]["annotations"].items(), name
+        amends = {"destructiveHint": True} if name == "git_commit" else {}  # theirs cannot
+        amends |= {"idempotentHint": False} if name == "git_reset" else {}  # ours can go to HEAD~1
+        assert (tool["annotations"] | amends).items() <= ours[name]["annotations"].items(), name
         assert "outputSchema" not in ours[name]
         expected, schema = tool["inputSchema"], ours[name]["inputSchema"]
         assert set(schema.get("required", [])) <= set(expected["required"]), name
         for argument, described in expected["properties"].items():
-            assert types(described) <= types(schema["properties"][argument]), (name, argument)
+            assert types(described) - {"null"} <= types(schema["properties"][argument]), (name, argument)
             if "default" in described:
-                assert schema["properties"][argument]["default"] == described["default"], (name, argument)
+                assert schema["properties"][argument].get("default") == described["default"], (name, argument)
 
 
 def types(schema):

@@ -130,6 +130,12 @@ def test_the_token_goes_to_its_host_and_is_never_shown(world):
     assert world.second.seen and not any(request.headers["Authorization"] for request in world.second.seen)
 
 
+def test_what_can_drop_a_tracking_branch_is_marked_destructive(world):
+    hints = {name: tool["annotations"] for name, tool in world.wire.tools().items()}
+    remote = {name: hint["destructiveHint"] for name, hint in hints.items() if hint["openWorldHint"]}
+    assert remote == {"git_clone": False, "git_fetch": True, "git_pull": True, "git_push": False}
+
+
 def test_the_pre_push_hook_can_refuse_and_gets_no_token(world, branch):
     hook = world.ours.write(".git/hooks/pre-push", "#!/bin/sh\ncat\nenv\nexit 1\n", 0o755)
     try:

@@ -1,6 +1,7 @@
 """Which repositories are served, and whose settings apply."""
 
 import os
+import re
 import subprocess
 
 import pytest
@@ -181,3 +182,54 @@ def test_root_works_in_another_users_repository(serve, make_repo):
         wire.ok("git_commit", message="second")
         assert "Author: Ada" in wire.ok("git_log", max_count=1)
     assert {os.lstat(path).st_uid for path in repo.path.rglob("*")} == {4242}
+
+
+@pytest.mark.parametrize("store", [".bare", ".git"])
+def test_what_git_takes_for_bare_has_no_work_tree(serve, make_repo, tmp_path, store):
+    origin = make_repo(FILES)
+    origin.git("clone", "--bare", ".", str(tmp_path / store))
+    if store != ".git":
+        (tmp_path / ".git").write_text("gitdir: ./.bare\n")
+    origin.git("-C", str(tmp_path), "worktree", "add", "-b", "topic", "topic")
+    with serve("-r", tmp_path) as wire:
+        for tool, arguments in [
+            ("git_commit", {"message": "x"}),
+            ("git_add", {"files": ["."]}),
+            ("git_status", {}),
+            ("git_checkout", {"branch_name": "main"}),
+            ("git_merge", {"revision": "topic", "action": "abort"}),
+            ("git_reset", {}),
+        ]:
+            wire.error(tool, **arguments)
+        assert "work tree" in wire.error("git_commit", message="x")
+        assert wire.ok("git_show", revision="HEAD:a.txt") == "a\n"
+        wire.ok("git_commit", repo_path=str(tmp_path / "topic"), message="in a worktree", amend=True)
+    assert origin.git("-C", str(tmp_path), "rev-parse", "main") == origin.git("rev-parse", "main")
+    assert not (tmp_path / "a.txt").exists()
+
+
+def test_a_bare_repository_is_not_taken_for_the_one_around_it(serve, make_repo):
+    outer = make_repo(FILES)
+    outer.git("clone", "--bare", ".", "inner.git")
+    with serve("-r", outer) as wire:
+        assert "bare repository" in wire.error("git_commit", repo_path="inner.git", message="x", amend=True)
+        outer.git("config", "core.bare", "true")
+        assert "work tree" in wire.error("git_commit", message="x", amend=True)
+    with serve("-r", outer / "inner.git/refs") as wire:
+        wire.ok("git_create_branch", branch_name="inner")
+    assert "inner" in outer.git("-C", "inner.git", "branch")
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [
+        ("", 0),
+        ("--without namespaces", 0),
+        ("--without namespaces --without broker", 1),
+        ("--without namespaces --without broker --read-only", 0),
+    ],
+)
+def test_it_is_announced_when_nothing_but_the_tools_guards_the_hooks(serve, make_repo, flags, warns):
+    with serve("-r", make_repo(FILES), "-r", make_repo(FILES), *flags.split()) as wire:
+        wire.tools()
+        assert len(re.findall(r"Warning: Git runs with neither namespaces.*\.git/hooks", wire.stderr)) == warns

@@ -30,9 +30,9 @@ def test_annotations(repo):
     hints = {name[4:]: tool["annotations"] for name, tool in repo.wire.tools().items()}
     writers = {name: hint for name, hint in hints.items() if not hint["readOnlyHint"]}
     gentle = {name for name, hint in writers.items() if not hint["destructiveHint"]}
-    assert gentle == {"add", "commit", "create_branch", "checkout"}
-    assert {name for name, hint in writers.items() if hint["idempotentHint"]} == {"add", "reset", "restore"}
-    assert len(writers) == 12
+    assert gentle == {"add", "create_branch", "checkout", "init", "clone"}
+    assert {name for name, hint in writers.items() if hint["idempotentHint"]} == {"add", "init", "restore"}
+    assert len(writers) == 15
 
 
 def test_add_takes_globs_deletions_and_absolute_paths(repo):

@@ -12,6 +12,8 @@ import loopback
 import peers
 from wire import script
 
+pytestmark = pytest.mark.peers
+
 SCENARIOS = """server-initialize ping tools-list resources-list prompts-list server-sse-multiple-streams
 dns-rebinding-protection"""
 

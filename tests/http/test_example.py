@@ -4,7 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from wire import script
+
+pytestmark = pytest.mark.slow
 
 
 def test_two_tenants(serve, tmp_path):

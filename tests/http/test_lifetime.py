@@ -1,9 +1,11 @@
 """Starting, losing a worker, and stopping."""
 
+import contextlib
 import os
 import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import anyio
@@ -15,7 +17,7 @@ import loopback
 from waiting import eventually, gone
 from wire import script
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
 
 def descendants(pid):
@@ -129,4 +131,25 @@ async def test_nothing_outlives_the_server(serve, tenancy, tmp_path, number, sta
             assert await anyio.to_thread.run_sync(server.process.wait, 30) == status
         eventually(lambda: all(map(gone, family)))
         assert not list(scratch.iterdir())
+        assert "Traceback" not in server.stderr
+
+
+@pytest.mark.parametrize(
+    ("tool", "send", "number"),
+    [("stage", os.kill, signal.SIGTERM), ("stage_isolated", os.killpg, signal.SIGHUP)],
+)
+async def test_calls_have_unwound_by_the_time_it_exits(serve, tmp_path, revision, tool, send, number):
+    stopping = Path(__file__).parent.parent / "server/stopping_server.py"
+    with serve(sys.executable, stopping, tmp_path, start_new_session=True) as server:
+
+        def stop():
+            eventually((tmp_path / "staging").exists)
+            send(server.process.pid, number)
+            assert server.process.wait(30) == 0
+            assert not list(tmp_path.iterdir())
+
+        async with server.client(server.token, revision) as client, anyio.create_task_group() as tasks:
+            tasks.start_soon(anyio.to_thread.run_sync, stop)
+            with contextlib.suppress(MCPError):
+                await client.error(tool, directory=str(tmp_path))
         assert "Traceback" not in server.stderr

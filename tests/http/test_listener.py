@@ -9,11 +9,13 @@ import pytest
 import loopback
 from waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 # Stands where a server does when it starts to serve, or with "free" just holds the same sockets.
 PROGRAM = """
 import ctypes, errno, socket, sys
 from safemcp import Limits, Policy
-from safemcp.server._over_http import OverHttp, _bind
+from safemcp.server._serve_http import OverHttp, _bind
 from safemcp.server._setup import Setup
 
 target, state = ("127.0.0.1", int(sys.argv[1])), sys.argv[2]

@@ -91,6 +91,7 @@ async def test_the_verifier_and_the_tools_reach_no_other_host(server):
         assert other.connections == 1
 
 
+@pytest.mark.slow
 def test_a_policy_that_no_oauth_token_could_satisfy_is_refused(toy, tmp_path):
     command = [*toy, tmp_path, "--http", "0", "--introspect", "login.example.com"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)

@@ -101,6 +101,7 @@ def test_sessions_are_apart(files):
     assert statuses == [404, 401, 200]
 
 
+@pytest.mark.slow
 def test_on_stdio_the_operator_names_the_principal(files):
     command = [script("safemcp-filesystem"), "--policy", files.top / "policy.toml"]
     with Wire(*command, "--principal", "carol", roots=[(files.top / "alice-files").as_uri()]) as wire:
@@ -112,6 +113,7 @@ def test_on_stdio_the_operator_names_the_principal(files):
         assert (done.returncode, advice in done.stderr) == (1, True)
 
 
+@pytest.mark.slow
 async def test_commands_see_no_other_files_home_or_processes(shell, revision):
     async with shell.client("alice-token", revision) as alice, shell.client("bob-token", revision) as bob:
         made = await alice.data(
@@ -133,6 +135,7 @@ async def test_commands_see_no_other_files_home_or_processes(shell, revision):
     assert not (shell.top / "alice-files/planted").exists()
 
 
+@pytest.mark.slow
 async def test_jobs_belong_to_a_principal_and_outlive_its_session(shell, revision):
     async with shell.client("alice-token", revision) as alice:
         job = await alice.data("start_command", command=["cat"])
@@ -144,6 +147,7 @@ async def test_jobs_belong_to_a_principal_and_outlive_its_session(shell, revisio
         assert (output["exit_code"], output["stdout"]) == (0, "hers")
 
 
+@pytest.mark.slow
 async def test_hosts_and_git_identity_are_each_principals_own(shell):
     fetch = ["curl", "-sS", "--noproxy", "", shell.site.url]
     async with shell.client("alice-token") as alice, shell.client("bob-token") as bob:
@@ -157,6 +161,7 @@ async def test_hosts_and_git_identity_are_each_principals_own(shell):
         assert [name["stdout"] for name in names] == ["Alice\n", ""]
 
 
+@pytest.mark.slow
 def test_an_allowed_command_is_never_one_that_a_tenant_can_replace(tenancy, tmp_path):
     policy = tenancy(tmp_path, alice="", bob="")
     (tmp_path / "bob-files/his-tool").touch(0o755)

@@ -59,6 +59,7 @@ def test_host_and_origin_are_checked(server):
         assert (reply.status_code, "origins" in reply.text) == (403, True)
 
 
+@pytest.mark.slow
 def test_they_are_checked_on_any_address(serve, toy, tmp_path, server):
     with serve(*toy, tmp_path, address="0.0.0.0:0") as wide:
         assert "Put TLS in front" in wide.stderr

@@ -8,9 +8,10 @@ import textwrap
 
 import pytest
 
-from safemcp.kernel import _landlock
+from safemcp.core.linux import landlock
 
-PRELUDE = """
+PRELUDE = f"""
+HERE = {os.path.dirname(__file__)!r}
 import errno, json, os, sys
 from safemcp import ConfinementError, Policy, confine
 
@@ -30,7 +31,9 @@ def answer(value):
 
 def pytest_generate_tests(metafunc):
     if "abi" in metafunc.fixturenames:
-        metafunc.parametrize("abi", range(1, _landlock.probe().abi + 1))
+        newest = landlock.probe().abi
+        older = [pytest.param(abi, marks=pytest.mark.slow) for abi in range(1, newest)]
+        metafunc.parametrize("abi", [*older, newest])
 
 
 @pytest.fixture
@@ -42,7 +45,7 @@ def python(tmp_path):
 
     def run(code=None, *, args=(), abi="", env=None):
         program = ["-c", PRELUDE + textwrap.dedent(code)] if code else []
-        environment = {**os.environ, _landlock.CAP_VARIABLE: str(abi), **(env or {})}
+        environment = {**os.environ, landlock.CAP_VARIABLE: str(abi), **(env or {})}
         command = [sys.executable, *program, *map(str, args)]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=60)
         assert done.returncode == 0, done.stderr

@@ -17,8 +17,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from raw import number, syscall
+
 from safemcp import Policy, confine
-from safemcp._libc import number, pidfd_open, syscall
+from safemcp.core.linux.processes import pidfd_open
 
 tcp = socket.create_server(("127.0.0.1", 0))
 udp = socket.socket(type=socket.SOCK_DGRAM)

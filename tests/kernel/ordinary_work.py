@@ -3,8 +3,11 @@
 import os
 import socket
 
+from raw import number, syscall
+
 from safemcp import Policy, confine
-from safemcp._libc import memfd_create, number, pidfd_open, syscall
+from safemcp.core.linux.files import memfd_create
+from safemcp.core.linux.processes import pidfd_open
 
 listener = socket.create_server(("127.0.0.1", 0))
 client = socket.create_connection(listener.getsockname())

@@ -5,18 +5,22 @@ import struct
 
 import pytest
 
-from safemcp.kernel import _landlock
+from safemcp.core.linux import landlock
 
+pytestmark = pytest.mark.also_as_root
+
+ABI = landlock.probe().abi
 TRY = """
 {setup}
 code = outcome(lambda: confine({arguments}))
 answer([code, outcome(lambda: open("out/file"))])
 """
 HOST_WITHOUT = """
-from safemcp.kernel import _privileges, _seccomp, _syscalls as s
-bpf = _seccomp.build([rule for rule in s.BASE + s.EXEC + s.calls("prlimit64") if rule.name != {!r}])
-_privileges.forbid_new_privileges()
-_seccomp.load(bpf)
+from safemcp.core.linux import privileges, seccomp
+from safemcp.core.confine import allowlists as s
+bpf = seccomp.build([rule for rule in s.BASE + s.EXEC + s.calls("prlimit64") if rule.name != {!r}])
+privileges.forbid_new_privileges()
+seccomp.load(bpf)
 """
 
 
@@ -59,7 +63,12 @@ def test_rules_left_to_root_are_reported_as_such(python):
 
 @pytest.mark.parametrize(
     ("layer", "files", "network", "acts"),
-    [("landlock", "waived", "enforced", ["ok", "EPERM"]), ("seccomp", "enforced", "partial", ["EACCES", "ok"])],
+    [
+        ("landlock", "waived", "enforced", ["ok", "EPERM"]),
+        # Landlock judges truncation from ABI 3, and TCP from ABI 4.
+        ("seccomp", "enforced" if ABI >= 3 else "partial", "partial" if ABI >= 4 else "waived", ["EACCES", "ok"]),
+    ],
+    ids=["landlock", "seccomp"],
 )
 def test_a_waived_layer_is_reported_and_the_other_holds(python, layer, files, network, acts):
     states, warnings, *outcomes = python(REPORT.format(f"Policy(without=[{layer!r}])"))
@@ -68,28 +77,28 @@ def test_a_waived_layer_is_reported_and_the_other_holds(python, layer, files, ne
 
 
 def test_a_cap_is_reported(python):
-    [warning] = python(REPORT.format("Policy()"), abi=2)[1]
-    assert "capped at ABI 2" in warning
+    [warning] = python(REPORT.format("Policy()"), abi=1)[1]
+    assert "capped at ABI 1" in warning
 
 
 def test_each_version_adds_to_the_one_before():
-    assert _landlock.features_at(0) == set()
-    assert _landlock.features_at(3) == {"files", "refer", "truncate"}
-    assert _landlock.features_at(6) - _landlock.features_at(5) == {"signals", "abstract-unix"}
-    assert _landlock.features_at(99) == set(_landlock.FEATURES)
+    assert landlock.features_at(0) == set()
+    assert landlock.features_at(3) == {"files", "refer", "truncate"}
+    assert landlock.features_at(6) - landlock.features_at(5) == {"signals", "abstract-unix"}
+    assert landlock.features_at(99) == set(landlock.FEATURES)
 
 
 def test_a_kernel_that_reports_scopes_and_rejects_them_is_not_believed(monkeypatch):
-    real = _landlock.syscall
+    real = landlock.syscall
 
     def backport(nr, attributes, *args):
         if attributes and struct.unpack("=QQQ", attributes)[2]:
             raise OSError(errno.EINVAL, "")
         return real(nr, attributes, *args)
 
-    monkeypatch.setattr(_landlock, "syscall", backport)
-    support = _landlock.probe()
-    assert support.features == _landlock.features_at(support.abi) - {"signals", "abstract-unix"}
+    monkeypatch.setattr(landlock, "syscall", backport)
+    support = landlock.probe()
+    assert support.features == landlock.features_at(support.abi) - {"signals", "abstract-unix"}
 
 
 @pytest.mark.parametrize("start", [["out/main.py"], ["-m", "out.main"]])
@@ -134,8 +143,9 @@ def test_the_home_directory_and_its_ancestors_are_never_runtime(python, tmp_path
 def test_the_building_blocks_import_little(python):
     code = """
 import json, sys
-from safemcp.kernel import _landlock, _privileges, _seccomp, _syscalls
-print(json.dumps([name for name in ("pyseccomp", "safemcp.policy", "mcp") if name in sys.modules]))
+from safemcp.core.linux import landlock, privileges, seccomp
+from safemcp.core.confine import allowlists
+print(json.dumps([name for name in ("pyseccomp", "safemcp.core.policy", "mcp") if name in sys.modules]))
 """
     assert python(args=["-c", code]) == []
 
@@ -143,9 +153,10 @@ print(json.dumps([name for name in ("pyseccomp", "safemcp.policy", "mcp") if nam
 def test_a_notify_rule_reaches_the_listener(python):
     # With its listener closed, a trapped call fails with ENOSYS; one that no rule matches gets EPERM.
     assert python("""
-        from safemcp.kernel import _privileges, _seccomp, _syscalls
-        bpf = _seccomp.build(_syscalls.BASE, notify=_syscalls.one_of("kill", 1, 0))
-        _privileges.forbid_new_privileges()
-        os.close(_seccomp.load(bpf, _seccomp.NEW_LISTENER))
+        from safemcp.core.linux import privileges, seccomp
+        from safemcp.core.confine import allowlists
+        bpf = seccomp.build(allowlists.BASE, notify=allowlists.one_of("kill", 1, 0))
+        privileges.forbid_new_privileges()
+        os.close(seccomp.load_and_listen(bpf))
         answer([outcome(lambda: os.kill(os.getpid(), number)) for number in (0, 18)])
     """) == ["ENOSYS", "EPERM"]

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.also_as_root
+
 HERE = Path(__file__).parent
 
 
@@ -55,7 +57,8 @@ def test_the_report_tells_the_truth_about_access_mode_3(python, cap, without):
     result, reported = python(
         f"""
         import struct
-        from safemcp._libc import syscall
+        sys.path.append(HERE)
+        from raw import syscall
         report = confine(Policy(write=["rw"], without={without}))
         result = outcome(lambda: syscall(437, -100, b"out/file", struct.pack("QQQ", 3, 0, 0), 24))
         answer([result, any("access mode 3" in gap for gap in report.gaps)])
@@ -70,7 +73,8 @@ def test_the_report_tells_the_truth_about_access_mode_3(python, cap, without):
 def test_namespace_flags_and_unlisted_calls_are_refused(python):
     # Each call has arguments that the kernel itself rejects, so the error shows who answered.
     before, after = python("""
-        from safemcp._libc import number, syscall
+        sys.path.append(HERE)
+        from raw import number, syscall
         NEWUSER, FS = 0x10000000, 0x200
         calls = [(number(56, 220), NEWUSER | FS, 0, 0, 0, 0), (435, None, 0), (number(101, 117), 2, 0, 0, 0)]
         results = lambda: [outcome(lambda: syscall(*call)) for call in calls]
@@ -83,10 +87,10 @@ def test_namespace_flags_and_unlisted_calls_are_refused(python):
 
 
 def test_an_x32_call_kills_the_process():
-    code = "import safemcp as s; s.confine(s.Policy()); s._libc.syscall(0x40000027)"
+    code = "import safemcp as s; import ctypes; s.confine(s.Policy()); ctypes.CDLL(None).syscall(0x40000027)"
     code = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); " + code
     status = subprocess.run([sys.executable, "-c", code], capture_output=True).returncode
-    assert status == (-signal.SIGSYS if os.uname().machine == "x86_64" else 1)
+    assert status == (-signal.SIGSYS if os.uname().machine == "x86_64" else 0)  # elsewhere, only an unknown call
 
 
 def test_confining_again_narrows_and_never_widens(python):
@@ -102,7 +106,7 @@ def test_other_threads_are_bound_or_nothing_changes(python, abi):
         """
         import socket
         from concurrent.futures import ThreadPoolExecutor
-        from safemcp.kernel._privileges import drop_capabilities
+        from safemcp.core.linux.privileges import drop_capabilities
         drop_capabilities()
         acts = [lambda: open("out/file"), socket.socket]
         with ThreadPoolExecutor(1) as pool:
@@ -161,11 +165,11 @@ def test_root_keeps_only_the_file_capabilities_that_it_needs(python, tmp_path, a
 def test_a_write_grant_does_not_allow_device_nodes(python, tmp_path):
     # The ruleset alone, with CAP_MKNOD still held, so that only Landlock can be what refuses.
     assert python("""
-        from safemcp.kernel import _landlock
+        from safemcp.core.linux import landlock
         make_null = lambda path: outcome(lambda: os.mknod(path, 0o20600, os.makedev(1, 3)))
         before = make_null("rw/before")
-        with _landlock.Ruleset(_landlock.probe().features) as ruleset:
-            ruleset.allow(os.open("rw", os.O_PATH), _landlock.WRITE)
+        with landlock.Ruleset(landlock.probe().features) as ruleset:
+            ruleset.allow(os.open("rw", os.O_PATH), landlock.WRITE)
             ruleset.restrict()
         answer([before, make_null("rw/after"), outcome(lambda: open("rw/plain", "w"))])
     """) == ["ok", "EACCES", "ok"]

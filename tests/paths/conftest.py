@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from safemcp import Policy, Root
-from safemcp.paths import _anchors
+from safemcp.core.fs import anchors
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def resolver(request):
 def make_root(resolver, monkeypatch):
     """Makes Roots on the resolver under test. An errno's name stands for an openat2 that always fails so."""
     if resolver.startswith("E"):
-        monkeypatch.setattr(_anchors, "openat2", lambda flags: lambda directory, path: -getattr(errno, resolver))
+        monkeypatch.setattr(anchors, "opener_beneath", lambda flags: lambda directory, path: -getattr(errno, resolver))
     roots = []
 
     def make(**policy):

@@ -1,8 +1,12 @@
 """One table of paths, over every operation and resolver, against the unconfined call on a twin tree."""
 
+import ctypes
 import errno
+import itertools
 import os
+import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -27,6 +31,23 @@ TREE = {
     "top/across": "-> ../second/file",
     "top/dangling": "-> nothing",
     "top/loop": "-> loop",
+    "top/dir/sub/deep": None,
+    "top/dangling-chain": "-> dangling",
+    "top/dangling-deep": "-> nothing/more",
+    "top/dir-chain": "-> dirlink",
+    "top/to-file-slash": "-> file/",
+    "top/to-file-dot": "-> file/.",
+    "top/to-file-dots": "-> file/..",
+    "top/to-dir-slash": "-> dir/sub/",
+    "top/to-dir-dot": "-> dir/sub/.",
+    "top/to-dir-dots": "-> dir/sub/deep/..",
+    "top/to-nothing-slash": "-> nothing/",
+    "top/to-nothing-dot": "-> nothing/.",
+    "top/to-nothing-dots": "-> nothing/..",
+    "top/to-link-slash": "-> link/",
+    "top/to-loop-slash": "-> loop/",
+    "top/to-slash-chain": "-> to-file-slash",
+    "top/absolute-slash": "-> $/alias/file/",
     "top/out": "-> ../top-secret",
     "top/outfile": "-> $/top-secret/file",
     "top/outnew": "-> ../top-secret/new",
@@ -34,12 +55,19 @@ TREE = {
     "second/file": "second",
     "top-secret/file": "secret",
 }
-INSIDE = [
-    *("file", "./file", "$/top/file", "dir", "dir/", "dir//inner", "dir/./inner", "dir/../file", "dir/sub", "new"),
-    *("new/", "missing/new", "missing/../file", "file/", "file/.", "file/x", "file/../spare", "é 名\n\udcff"),
-    *("link", "link/", "chain", "dirlink", "dirlink/", "dirlink/new", "dirlink/../inner", "dir/up/file", "absolute"),
-    *("aliased", "round", "../top/file", "across", "$/second/file", "dangling", "loop", "loop/x", "n" * 255, "n" * 256),
+NAMES = [
+    *("file", "dir/sub", "dir/sub/deep", "new", "link", "chain", "dirlink", "dir-chain", "loop", "absolute-slash"),
+    *(name.removeprefix("top/") for name in TREE if name.startswith(("top/to-", "top/dangling"))),
 ]
+ENDINGS = ["/", "//", "/.", "/./", "/..", "/../", "/new", "/new/"]
+INSIDE = [
+    *("./file", "$/top/file", "dir", "dir/", "dir//inner", "dir/./inner", "dir/../file", "missing/../file"),
+    *("file/../spare", "é 名\n\udcff", "dirlink/../inner", "dir/up/file", "absolute", "aliased", "round", "spare"),
+    *("../top/file", "across", "$/second/file", "n" * 255, "n" * 256, "missing/../new", "dir/sub/a/b"),
+    *(".", "dir/.."),
+    *NAMES,
+]
+ENDED = [name + ending for name in NAMES for ending in ENDINGS]
 OUTSIDE = [
     *("..", "../", "dir/../..", "dir/../../", "dir/up/..", "../top-secret/file", "$/top-secret/file", "out/file"),
     *("$/top-secret/new", "out/new", "out/../top-secret/file", "$/top/../top-secret", "file\0", "dir\0/../file"),
@@ -64,22 +92,64 @@ def read(path):
 
 
 def update(path):
-    content = read(path)
-    Path(path).write_bytes(content.upper())
+    with open(path, "r+b") as file:
+        content = file.read()
+        file.seek(0)
+        file.write(content.upper())
 
 
-def remove(path, directory=os.rmdir):
-    (directory if os.path.isdir(path) and not os.path.islink(path.rstrip("/")) else os.unlink)(path)
+def libc(function, *arguments):
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments) != 0:
+        raise OSError(ctypes.get_errno(), function)
 
 
-def fresh(path):
-    if os.path.lexists(path):
-        raise FileExistsError(errno.EEXIST, path)
-    return path
+def remove(path):
+    libc("remove", os.fsencode(path))
 
 
-def copy(source, target):
-    shutil.copytree(source, target, symlinks=True) if os.path.isdir(source) else shutil.copy(source, target)
+def remove_tree(path):
+    """As `rm -r`, which refuses a last `..` too."""
+    try:
+        remove(path)
+    except OSError as error:
+        if error.errno != errno.ENOTEMPTY or path.rstrip("/").endswith("/.."):
+            raise
+        shutil.rmtree(path)
+
+
+def rename(source, target):
+    at_fdcwd, rename_noreplace = -100, 1
+    libc("renameat2", at_fdcwd, os.fsencode(source), at_fdcwd, os.fsencode(target), rename_noreplace)
+
+
+def make_all(path):
+    """As `mkdir -p`."""
+    try:
+        os.mkdir(path)
+    except FileNotFoundError:
+        with suppress(FileExistsError):
+            make_all(os.path.dirname(path.rstrip("/")))
+        if not os.path.isdir(path):
+            os.mkdir(path)
+    except FileExistsError:
+        if not os.path.isdir(path):
+            raise
+
+
+def copy(top, source, target):
+    """No system call copies, so copy to a free name and rename that."""
+    draft = top.parent / "draft"
+    if os.path.isdir(source):
+        if not os.path.lexists(target) and Path(target).parent.is_relative_to(os.path.realpath(source)):
+            raise OSError(errno.EINVAL, "As for cp and rename, a directory cannot go inside itself")
+        shutil.copytree(source, draft, symlinks=True)
+    else:
+        shutil.copy(source, draft)
+    try:
+        rename(draft, target)
+    except OSError:
+        remove_tree(str(draft))
+        raise
 
 
 def below(path):
@@ -98,26 +168,37 @@ FOLLOWING = {
     "append": (lambda r, p: r.write_bytes(p, b"new", append=True), lambda t, p: put(p, "a")),
     "open-w": (lambda r, p: put_confined(r, p, "w"), lambda t, p: put(p, "w")),
     "open-a": (lambda r, p: put_confined(r, p, "a"), lambda t, p: put(p, "a")),
-    "open-x": (lambda r, p: put_confined(r, p, "x"), lambda t, p: put(p, "x")),
     "update": (lambda r, p: r.update(p, bytes.upper), lambda t, p: update(p)),
     "chmod": (lambda r, p: r.chmod(p, 0o750), lambda t, p: os.chmod(p, 0o750)),
+    "open-x": (lambda r, p: put_confined(r, p, "x"), lambda t, p: put(p, "x")),
     "mkdir": (lambda r, p: r.mkdir(p), lambda t, p: os.mkdir(p)),
-    "copy-from": (lambda r, p: r.copy(p, "made"), lambda t, p: copy(p, f"{t}/made")),
+    "mkdir-all": (lambda r, p: r.mkdir(p, parents=True, exist_ok=True), lambda t, p: make_all(p)),
+    "copy-from": (lambda r, p: r.copy(p, "made"), lambda t, p: copy(t, p, f"{t}/made")),
 }
 NOT_FOLLOWING = {
     "lstat": (lambda r, p: r.stat(p, follow_symlinks=False).st_mode, lambda t, p: os.lstat(p).st_mode),
     "readlink": (lambda r, p: os.path.basename(r.readlink(p)), lambda t, p: os.path.basename(os.readlink(p))),
     "remove": (lambda r, p: r.remove(p), lambda t, p: remove(p)),
-    "remove-tree": (lambda r, p: r.remove(p, recursive=True), lambda t, p: remove(p, shutil.rmtree)),
-    "rename-from": (lambda r, p: r.rename(p, "made"), lambda t, p: os.rename(p, f"{t}/made")),
-    "rename-to": (lambda r, p: r.rename("spare", p), lambda t, p: os.rename(f"{t}/spare", fresh(p))),
-    "copy-to": (lambda r, p: r.copy("spare", p), lambda t, p: copy(f"{t}/spare", fresh(p))),
+    "remove-tree": (lambda r, p: r.remove(p, recursive=True), lambda t, p: remove_tree(p)),
+    "rename-from": (lambda r, p: r.rename(p, "made"), lambda t, p: rename(p, f"{t}/made")),
+    "rename-to": (lambda r, p: r.rename("spare", p), lambda t, p: rename(f"{t}/spare", p)),
+    "rename-tree-to": (lambda r, p: r.rename("dir", p), lambda t, p: rename(f"{t}/dir", p)),
+    "copy-to": (lambda r, p: r.copy("spare", p), lambda t, p: copy(t, f"{t}/spare", p)),
+    "copy-tree-to": (lambda r, p: r.copy("../second", p), lambda t, p: copy(t, f"{t}/../second", p)),
 }
 OPERATIONS = FOLLOWING | NOT_FOLLOWING
-# We create a dangling link's target, as writing does; the kernel refuses these two.
-DIFFERENT = {("mkdir", "dangling"), ("open-x", "dangling")}
-# Both refuse these, and which of two true causes is named does not matter.
-ANY_ERROR = {"new/", "dir/", "file/", "file/.", "link/", "dirlink/", "loop"}
+
+# The cases of the table in which we differ on purpose, with our error, under their names in docs/api.md.
+DIFFERENT = {
+    "A granted directory stays": {
+        (operation, case): errno.EACCES
+        for operation in ("remove", "remove-tree", "rename-from")
+        for case in (".", "dir/..")
+    },
+    "No directory is made only to be left": {
+        ("mkdir-all", case): errno.ENOENT for case in ("missing/../file", "missing/../new", "new/..", "new/../")
+    },
+}
 
 every_resolver = pytest.mark.parametrize("resolver", ["openat2", "walk", "ENOSYS", "EAGAIN"])
 
@@ -129,26 +210,83 @@ def outcome(act, *arguments):
         return "failed", error.errno
 
 
+def state(path):
+    """All that a call could change below `path`. It is taken thousands of times, so it avoids pathlib."""
+    with os.scandir(path) as entries:
+        return {entry.name: (entry.stat(follow_symlinks=False).st_mode, content(entry)) for entry in entries}
+
+
+def content(entry):
+    if entry.is_symlink():
+        return re.sub(".*/(ours|theirs)/", "$/", os.readlink(entry))
+    return state(entry) if entry.is_dir() else read(entry)
+
+
+class Twins:
+    """Two equal trees: one for a Root, and one for the plain calls."""
+
+    def __init__(self, base, build, make_root):
+        self.ours, self.theirs = base / "ours", base / "theirs"
+        self._build, self._make_root = build, make_root
+        self.root = None
+        self._plant()
+        self.pristine = state(self.ours)
+
+    def _plant(self):
+        if self.root:
+            self.root.close()
+        for base in (self.ours, self.theirs):
+            shutil.rmtree(base, ignore_errors=True)
+            self._build(base, TREE)
+        self.root = self._make_root(write=[self.ours / "top", self.ours / "second"])
+
+    def compare(self, confined, unconfined, *cases):
+        """The outcome and the tree afterwards, ours and then theirs."""
+        top = self.theirs / "top"
+        got = outcome(confined, self.root, *(case.replace("$", str(self.ours)) for case in cases))
+        want = outcome(unconfined, top, *(os.path.join(top, case.replace("$", str(self.theirs))) for case in cases))
+        our_tree, their_tree = state(self.ours), state(self.theirs)
+        if our_tree != self.pristine or their_tree != self.pristine:
+            self._plant()
+        return (got, our_tree), (want, their_tree)
+
+
+@pytest.fixture
+def twins(other_device, build, make_root):
+    return Twins(other_device, build, make_root)
+
+
 @every_resolver
 @pytest.mark.parametrize("operation", OPERATIONS)
-def test_inside_it_does_what_the_unconfined_call_does(operation, make_root, other_device, build, snapshot):
-    confined, unconfined = OPERATIONS[operation]
-    ours, theirs = other_device / "ours", other_device / "theirs"
-    pristine = state = None
-    for case in INSIDE + (LINKS_OUT if operation in NOT_FOLLOWING else []):
-        if (operation, case) in DIFFERENT:
-            continue
-        if pristine is None or state != pristine:
-            for base in (ours, theirs):
-                shutil.rmtree(base, ignore_errors=True)
-                build(base, TREE)
-            pristine = snapshot(ours, modes=True)
-            root = make_root(write=[ours / "top", ours / "second"])
-        got = outcome(confined, root, case.replace("$", str(ours)))
-        want = outcome(unconfined, theirs / "top", os.path.join(theirs / "top", case.replace("$", str(theirs))))
-        assert got == want or (case in ANY_ERROR and got[0] == want[0] == "failed"), case
-        state = snapshot(ours, modes=True)
-        assert state == snapshot(theirs, modes=True), case
+@pytest.mark.slow
+def test_inside_it_does_what_the_unconfined_call_does(operation, twins, resolver):
+    different = {key: code for cases in DIFFERENT.values() for key, code in cases.items()}
+    cases = list(INSIDE)
+    if resolver in ("openat2", "walk"):  # the others are only ways of coming to the walk
+        cases += ENDED
+    if operation in NOT_FOLLOWING:
+        cases += LINKS_OUT
+    for case in cases:
+        ours, theirs = twins.compare(*OPERATIONS[operation], case)
+        if code := different.get((operation, case)):
+            assert ours == (("failed", code), twins.pristine) != theirs, case
+        else:
+            assert ours == theirs, case
+
+
+def test_a_rename_with_two_faults_names_the_one_that_the_kernel_does(twins):
+    cases = ["file", "file/", "file/x", "new", "new/", "new/.", "dir", "dirlink/", "dirlink/.", "dir/sub/..", "loop/x"]
+    for source, target in itertools.product(cases, repeat=2):
+        ours, theirs = twins.compare(Root.rename, lambda top, *paths: rename(*paths), source, target)
+        assert ours == theirs, (source, target)
+
+
+@pytest.mark.parametrize("case", ["dir/sub/..", "dir/sub/.", "dirlink/../", "dirlink/./"])
+def test_a_last_dot_is_refused_with_the_remedy(root, tmp_path, build, case):
+    build(tmp_path, TREE)
+    for act in (root.remove, lambda path: root.remove(path, recursive=True), lambda path: root.rename(path, "made")):
+        with pytest.raises(OSError, match="give the directory's own name"):
+            act(case)
 
 
 @every_resolver
@@ -165,6 +303,7 @@ def test_outside_it_refuses_and_changes_nothing(operation, make_root, tmp_path, 
     assert snapshot(tmp_path, modes=True) == before
 
 
+@pytest.mark.slow
 def test_the_resolvers_agree_with_each_other_and_the_kernel(tmp_path, build):
     build(tmp_path, TREE)
     top = tmp_path / "top"

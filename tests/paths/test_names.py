@@ -3,7 +3,9 @@
 import pytest
 
 from safemcp import AccessDenied
-from safemcp.policy import Grant, Rules
+from safemcp.core.policy.grants import Grant
+from safemcp.core.policy.rules import Rules
+from scoped import scoped
 
 
 @pytest.fixture
@@ -91,7 +93,7 @@ def test_the_innermost_grant_decides(make_root, top, build, refused):
 
 def test_a_narrowed_view(root, top, build, refused):
     build(top, {"app/f": "", "other": "", "app/link": "-> ../other"})
-    view = root._view(root._resolver.rules.narrowed([Grant(f"{top}/app", f"{top}/app", True)]), lambda: None)
+    view = scoped(root, rules=lambda rules: rules.narrowed([Grant(f"{top}/app", f"{top}/app", True)]))
     refused("outside", view.read_text, "../other")
     refused("symlink-outside", view.read_text, "link")
     refused("pinned", view.remove, ".", recursive=True)
@@ -103,8 +105,8 @@ def test_a_narrowed_view(root, top, build, refused):
 
 def test_sealed_paths(root, top, build, refused):
     build(top, {"etc/policy": "kept", "link": "-> etc/policy", "staging/audit": ""})
-    rules = root._resolver.rules
-    view = root._view(Rules(rules.policy, rules.grants, [f"{top}/etc/policy", f"{top}/log/audit"]), lambda: None)
+    sealed = [f"{top}/etc/policy", f"{top}/log/audit"]
+    view = scoped(root, rules=lambda rules: Rules(rules.policy, rules.grants, sealed))
     for path in ("etc/policy", "link", "etc/POLICY"):
         refused("sealed", view.write_text, path, "x")
     refused("pinned", view.rename, "etc", "old")

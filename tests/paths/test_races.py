@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SWAPPER = """
 import ctypes, os, sys
 exchange, parent = ctypes.CDLL(None).renameat2, os.getppid()

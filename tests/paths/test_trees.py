@@ -6,7 +6,11 @@ import subprocess
 import pytest
 
 from safemcp import AccessDenied
-from safemcp.paths import _syscalls, _trees
+from safemcp.core.fs import trees
+from safemcp.core.linux import files
+from scoped import scoped
+
+pytestmark = pytest.mark.also_as_root
 
 TREE = {"tree": None, "tree/a": "a", "tree/empty": None, "tree/out": "-> /nowhere", "tree/d": None, "tree/d/b": "b"}
 
@@ -19,7 +23,7 @@ def second(request, tmp_path, other_device, monkeypatch):
     if request.param == "other device":
         return other_device
     if request.param != "same device":
-        monkeypatch.setattr(_syscalls, "syscall", unsupported)
+        monkeypatch.setattr(files, "syscall", unsupported)
     (tmp_path / "second").mkdir()
     return tmp_path / "second"
 
@@ -48,7 +52,7 @@ def test_nothing_is_overwritten_even_if_it_arrives_after_the_check(
                 for target in taken:
                     with pytest.raises(FileExistsError):
                         act(source, second / target)
-        monkeypatch.setattr(_trees, "_judge", lambda *arguments: None)
+        monkeypatch.setattr(trees, "judge_tree", lambda *arguments: None)
     assert (snapshot(top), snapshot(second)) == (TREE, taken)
 
 
@@ -69,7 +73,7 @@ def test_a_file_changed_during_a_move_is_kept(make_root, top, other_device, buil
             (top / "tree/a").write_text("newer")
 
     with pytest.raises(OSError, match="Changed during the move"):
-        root._view(root._resolver.rules, meddle).rename("tree", other_device / "tree")
+        scoped(root, meddle).rename("tree", other_device / "tree")
     assert (top / "tree/a").read_text() == "newer"
 
 
@@ -96,6 +100,7 @@ def test_walk_order_pruning_and_entries(root, top, build):
     assert next(root.walk()).name == "tree"  # an abandoned walk must close its descriptors too
 
 
+@pytest.mark.slow
 def test_two_thousand_levels_with_few_descriptors(make_root, top, other_device):
     root = make_root(write=[other_device, top])
     deep, limits = "/dir" * 2000, resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -125,3 +130,52 @@ def test_mkdir_with_parents(root, top, build):
         root.mkdir("file", parents=True, exist_ok=True)
     with pytest.raises(NotADirectoryError, match=f"{top}/file"):
         root.mkdir("file/a/b", parents=True)
+
+
+class Cancelled(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("drafts", ["unnamed", "named"])
+@pytest.mark.parametrize("act", ["copy", "rename"])
+def test_cancelling_at_any_point_leaves_nothing(
+    make_root, top, other_device, build, snapshot, monkeypatch, act, drafts
+):
+    build(top, TREE | {"tree/d/e/f": "f", "tree/z": "z"})
+    for name in ("tree/d/e/f", "tree/d/e", "tree/d", "tree"):
+        os.chmod(top / name, 0o555)
+    if drafts == "named":
+        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # fails, as on a filesystem without it
+    root = make_root(write=[top, other_device])
+    ticks = []
+
+    def cancel_after(count):
+        ticks.clear()
+
+        def tick():
+            ticks.append(None)
+            if len(ticks) > count:
+                raise Cancelled
+
+        return scoped(root, tick)
+
+    cancel_after(1000).copy("tree", "counted")
+    assert len(ticks) > 20
+    before = snapshot(top, modes=True)
+    for count in range(len(ticks)):
+        with pytest.raises(Cancelled):
+            getattr(cancel_after(count), act)("tree", other_device / "tree")
+        assert (snapshot(top, modes=True), os.listdir(other_device)) == (before, []), count
+
+
+def test_a_read_only_tree_whose_name_is_taken_at_the_end_leaves_nothing(root, top, build):
+    build(top, TREE)
+    os.chmod(top / "tree", 0o555)
+
+    def take_the_name():
+        if list(top.glob(".safemcp-*")):
+            (top / "copy").touch()
+
+    with pytest.raises(FileExistsError):
+        scoped(root, take_the_name).copy("tree", "copy")
+    assert sorted(os.listdir(top)) == ["copy", "tree"]

@@ -11,6 +11,8 @@ import pytest
 
 from safemcp import AccessDenied
 
+pytestmark = pytest.mark.also_as_root
+
 ACL = "system.posix_acl_access"
 
 
@@ -181,6 +183,7 @@ def test_parallel_updates_and_appends_from_threads_all_land(root, top, file):
     assert sorted(file.read_text().split()) == sorted(["old", *map(str, range(60))])
 
 
+@pytest.mark.slow
 def test_parallel_updates_from_processes_all_land(top, file):
     file.write_text("0")
     code = (

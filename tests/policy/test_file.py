@@ -12,7 +12,7 @@ from safemcp import AccessDenied, CommandLine, Commands, Policy, PolicyError, Ro
 from safemcp.cli import main
 
 DOCS = Path(__file__).parents[2] / "docs"
-FIXTURE = Path(__file__).resolve().with_name("version1")
+FIXTURE = Path(__file__).resolve().parents[1] / "release/0.1.0/policy"
 HASH = "sha256:" + "ab" * 32
 
 
@@ -53,8 +53,8 @@ def test_version_1_keeps_its_meaning():
     assert [rule.name for rule in ada.for_tool("delete_path").rules] == ["policy.toml:43"]
     assert [rule.name for rule in bob.for_tool("write_file").rules] == ["policy.toml:43"]
     assert [dataclasses.astuple(rule) for rule in bob.for_tool("delete_path").rules] == [
-        ("keep the records", ("delete",), (), (), ("records",), ()),
-        ("policy.toml:43", ("connect",), (), (), (), ("admin.example.com",)),
+        ("keep the records", ("delete",), (), (), ("records",), (), ()),
+        ("policy.toml:43", ("connect",), (), (), (), ("admin.example.com",), ()),
     ]
 
 

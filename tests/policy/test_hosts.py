@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safemcp import PolicyError
-from safemcp.policy._hosts import Hosts, canonical_host, is_public
+from safemcp.core.policy.hosts import Hosts, canonical_host, is_public
 
 
 @pytest.mark.parametrize(

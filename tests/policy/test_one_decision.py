@@ -118,6 +118,7 @@ def why(top, capsys):
     return why
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("principal", "effect", "path", "rule"), CASES)
 def test_why_root_and_the_server_agree(top, servers, why, principal, effect, path, rule):
     before, tool = contents(fill(top)), TOOLS[effect]
@@ -147,6 +148,7 @@ def test_why_root_and_the_server_agree(top, servers, why, principal, effect, pat
     assert refused == answer
 
 
+@pytest.mark.slow
 def test_listings_leave_out_what_the_principal_may_not_read(top, servers):
     fill(top)
     for tool, arguments in {
@@ -161,6 +163,7 @@ def test_listings_leave_out_what_the_principal_may_not_read(top, servers):
     assert all(name.startswith("read_") for name in servers["eve"].tools())
 
 
+@pytest.mark.slow
 def test_a_move_or_a_copy_does_not_get_around_a_rule(top, servers):
     before = contents(fill(top))
     assert "rule records" in servers["bob"].error("move_file", source="logs", destination="moved")
@@ -181,6 +184,7 @@ def test_why_for_hosts_and_commands(top, why, capsys):
     assert "is not a host" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_commands_meet_the_same_rules(tmp_path):
     top = fill(tmp_path / "top")
     acts = ["cat hr/pay", "cat x.key", "cat ../outside", "echo >frozen/a", "rm frozen/a", "mv frozen f", "echo >docs/a"]
@@ -207,6 +211,7 @@ def load(tmp_path, without, text):
 both_columns = pytest.mark.parametrize("without", [[], ["namespaces"]], ids=["namespaces", "plain"])
 
 
+@pytest.mark.slow
 @both_columns
 @pytest.mark.parametrize(("effect", "act"), [("read", "cat"), ("write", "rm")])
 def test_commands_lose_an_effect_altogether(tmp_path, without, effect, act):
@@ -217,6 +222,7 @@ def test_commands_lose_an_effect_altogether(tmp_path, without, effect, act):
         assert sandbox.run([act, tmp_path / "work/a"]).exit_code == 0
 
 
+@pytest.mark.slow
 @both_columns
 def test_commands_and_rules_on_executing_and_connecting(tmp_path, without):
     policy = load(tmp_path, without, '[[rules]]\ndeny = ["execute"]')
@@ -235,8 +241,8 @@ def test_commands_and_rules_on_executing_and_connecting(tmp_path, without):
     [
         ([], '[[rules]]\ndeny = ["delete"]'),
         (["namespaces"], '[[rules]]\ndeny = ["delete"]'),
-        (["namespaces"], '[[rules]]\ndeny = ["read"]\npaths = ["a"]'),
-        (["namespaces"], '[[rules]]\ndeny = ["write"]\npaths = ["a"]'),
+        (["namespaces", "broker"], '[[rules]]\ndeny = ["read"]\npaths = ["a"]'),
+        (["namespaces", "broker"], '[[rules]]\ndeny = ["write"]\npaths = ["a"]'),
     ],
 )
 def test_a_rule_that_commands_would_escape_refuses_to_start(tmp_path, without, text):
@@ -244,9 +250,15 @@ def test_a_rule_that_commands_would_escape_refuses_to_start(tmp_path, without, t
         Sandbox(load(tmp_path, without, text))
 
 
-def test_without_namespaces_the_policy_file_must_lie_outside_the_grants(tmp_path):
-    (tmp_path / "policy.toml").write_text('version = 1\nwrite = ["."]\nwithout = ["namespaces"]')
-    with pytest.raises(ConfinementError, match="must never be writable"):
+def test_without_namespaces_only_the_broker_can_guard_a_policy_file_in_the_grants(tmp_path):
+    text = 'version = 1\nwrite = ["."]\nwithout = ["namespaces"]'
+    (tmp_path / "policy.toml").write_text(text)
+    with Sandbox(Policy.load(tmp_path / "policy.toml")) as sandbox:
+        assert sandbox.run(["sh", "-c", "echo >> policy.toml"]).denials
+    assert (tmp_path / "policy.toml").read_text() == text
+
+    (tmp_path / "policy.toml").write_text(text.replace('"namespaces"', '"namespaces", "broker"'))
+    with pytest.raises(ConfinementError, match="which is sealed"):
         Sandbox(Policy.load(tmp_path / "policy.toml"))
 
 

@@ -4,8 +4,10 @@ import pickle
 import pytest
 
 from safemcp import AccessDenied, ConfinementError, Policy, PolicyError, Root
-from safemcp.policy import Grant, Rules, find_grants, own_code, printable
-from safemcp.policy._names import HIDDEN, PROTECTED
+from safemcp.core.policy.grants import Grant, find_grants, own_code
+from safemcp.core.policy.names import HIDDEN, PROTECTED
+from safemcp.core.policy.rules import Rules
+from safemcp.core.text import printable
 
 APP = Grant("/srv/app", "/link/app", True)
 
@@ -141,7 +143,7 @@ def test_errors_survive_pickling(kind):
 
 
 def test_a_callers_text_cannot_forge_a_line_or_break_the_encoding():
-    assert printable("a\n\x1b\udcff\ud800").encode() == rb"a\x0a\x1b\xff\x00"
+    assert printable("a\n\x1b\udcff\ud800\x9b\u202e").encode() == rb"a\x0a\x1b\xff\ud800\u009b\u202e"
 
 
 @pytest.mark.parametrize(
@@ -151,3 +153,10 @@ def test_folding_does_not_lift_a_rule_from_a_name_that_it_matches(tmp_path, glob
     (tmp_path / name).write_text("secret")
     with Root(Policy(read=[tmp_path], deny=[glob])) as root, pytest.raises(AccessDenied, match="denied path"):
         root.read_text(name)
+
+
+@pytest.mark.parametrize("path", ["opencode.json", "a/OpenCode.JSONC", "crush.json.", "app.code-workspace", ".qwen/x"])
+def test_the_settings_of_agents_are_protected_but_not_in_a_package(path):
+    rules = Rules(Policy(), [APP])
+    assert verdict(rules, path) == verdict(rules, f"site-packages/{path.removeprefix('a/')}") == "protected"
+    assert verdict(rules, f"node_modules/a/{path}") is verdict(rules, f".venv/lib/site-packages/a/{path}") is None

@@ -8,6 +8,8 @@ import pytest
 
 from wire import Wire, script
 
+pytestmark = pytest.mark.slow
+
 HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "tests", "version": "1"}}
 BEFORE = {"a": "old"}
 # A tool's arguments in a directory, and what it leaves there.

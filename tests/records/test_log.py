@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 from safemcp import PolicyError
-from safemcp.records import Recorder
-from safemcp.records._chain import START, seal
+from safemcp.records.chain import START, seal
+from safemcp.records.messages import Answer, Line, Record
+from safemcp.records.recorder import Recorder
 from wire import Wire, script
 
 VERSION_1 = Path(__file__).with_name("version-1.jsonl")
@@ -31,12 +32,12 @@ def writer(here):
 
     def start():
         recorders.append(Recorder("test", str(here / "log")))
-        ask = recorders[-1].asker("me")
-        return lambda: ask({"do": "record", "event": "outcome", "status": "ok"})
+        ask = recorders[-1].client("me")
+        return lambda: ask(Record(Line("outcome", "a call", "a_tool", status="ok")))
 
     yield start
     for recorder in recorders:
-        os.close(recorder._log.fd)
+        recorder.close()
 
 
 def test_decisions_name_the_resolved_resource_and_the_rule(shared, here):
@@ -58,7 +59,7 @@ def test_no_content_reaches_it(shared, here):
     server.ok("write_file", path=path, content=secret, operation_id=f"{here}1")
     server.ok("edit_file", path=path, edits=[{"oldText": secret, "newText": secret * 2}], operation_id=f"{here}2")
     server.error("edit_file", path=path, edits=[{"oldText": f"{secret}?", "newText": ""}], operation_id=f"{here}3")
-    server.error("write_file", path=path, content=secret, **{secret: secret})
+    server.ok("write_file", path=path, content=secret, **{secret: secret})
     assert secret in server.ok("read_text_file", path=path)
     assert secret in server.ok("search_content", path=str(here), pattern=secret)
     assert len(shared.entries(resource=path)) >= 4
@@ -104,6 +105,7 @@ def test_no_tool_can_change_it(shared, here):
     assert shared.log.read_bytes().startswith(before)
 
 
+@pytest.mark.slow
 def test_a_full_or_deleted_log_stops_writes_but_not_reads(here, log_command):
     log, file = shutil.copy(VERSION_1, here / "log"), here / "f"
     file.write_text("old")
@@ -128,14 +130,15 @@ def test_a_full_or_deleted_log_stops_writes_but_not_reads(here, log_command):
 
 
 def test_a_lock_that_is_kept_is_not_waited_for(here, writer, monkeypatch):
-    monkeypatch.setattr("safemcp.records._log._PATIENCE", 0.01)
+    monkeypatch.setattr("safemcp.records.log._PATIENCE", 0.01)
     add = writer()
     with open(here / "log") as other:
         fcntl.flock(other, fcntl.LOCK_EX)
-        assert "locked" in add()["error"]
-    assert add() == {}
+        assert "locked" in add().error
+    assert add() == Answer()
 
 
+@pytest.mark.slow
 def test_a_command_is_logged_without_its_arguments_and_cannot_change_the_log(here, log_command):
     with Wire(script("safemcp-shell"), here, "--audit-log", here / "log") as server:
         server.call("run_command", command="for f in log other; do echo hunter2 >> $f; mv $f $f.moved; done")
@@ -145,6 +148,7 @@ def test_a_command_is_logged_without_its_arguments_and_cannot_change_the_log(her
     assert (status, len(shown.splitlines())) == (0, 1)
 
 
+@pytest.mark.slow
 def test_a_log_that_cannot_be_opened_stops_the_start(here):
     command = [script("safemcp-filesystem"), here, "--audit-log", here / "missing/log"]
     done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
@@ -176,7 +180,7 @@ def test_a_torn_line_is_recovered(here, writer, log_command, whole, kept):
     lines, log = VERSION_1.read_bytes().splitlines(keepends=True), here / "log"
     log.write_bytes(b"".join(lines[:whole]) + lines[whole][:kept])
     assert ("cut short" in log_command("verify", log)[1]) == (kept != -1)
-    assert writer()() == {}
+    assert writer()() == Answer()
     assert log_command("verify", log)[0] == 0
     line = log.read_bytes().splitlines(keepends=True)[whole]
     assert line == lines[whole] if kept == -1 else json.loads(line)["torn"].encode() == lines[whole][:kept]
@@ -185,13 +189,14 @@ def test_a_torn_line_is_recovered(here, writer, log_command, whole, kept):
 @pytest.mark.parametrize("since", [0, 2, 3])
 def test_rotation_by_emptying(here, writer, log_command, since):
     one, two = writer(), writer()
-    assert one() == one() == {}
+    assert one() == one() == Answer()
     os.truncate(here / "log", 0)
     for add in [two] * since + [one]:
-        assert add() == {}
+        assert add() == Answer()
     assert f"chain of {since + 1} lines is intact" in log_command("verify", here / "log")[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("windows", [False, True])
 def test_a_version_1_log_verifies_and_replays(here, log_command, windows):
     """Never write the fixture anew: logs like it are on people's disks."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from safemcp.records._chain import MAX_LINE, START, seal
+from safemcp.records.chain import MAX_LINE, START, seal
 from wire import script
 
 VERSION_1 = Path(__file__).with_name("version-1.jsonl")

@@ -130,6 +130,7 @@ def test_a_dry_run_does_not_claim_an_effect(shared, file, op):
     assert "change nothing" in look(shared.one, op)["message"]
 
 
+@pytest.mark.slow
 def test_a_repeat_waits_for_the_first(gated, file, op):
     one, two = gated
     call = {"path": str(file), "gate": f"{file}.gate", "operation_id": op}
@@ -168,6 +169,7 @@ def test_ids_belong_to_a_kind_of_server(shared, gated, append, op):
     assert look(gated[0], op)["status"] == "not_applied"
 
 
+@pytest.mark.slow
 def test_without_a_log_and_with_the_clients_roots(file, append, op):
     with Wire(script("safemcp-filesystem"), roots=[file.parent.as_uri()]) as server:
         assert "--audit-log" in look(server, op)["message"]
@@ -176,6 +178,7 @@ def test_without_a_log_and_with_the_clients_roots(file, append, op):
     assert file.read_text() == "x"
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_the_sdk_accepts_a_repeat_from_a_new_server(shared, file, append, op):
     shared.one.ok("write_file", **append)

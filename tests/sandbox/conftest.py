@@ -3,20 +3,30 @@ import os
 import shutil
 import sys
 from dataclasses import replace
+from typing import NamedTuple
 
 import pytest
 
 from safemcp import Policy, Sandbox
 
+
+class Column(NamedTuple):
+    without: tuple = ()
+    abi: str = ""
+    runtime: str = "native"
+
+
 # Both columns, on this kernel and on one from before Landlock had scopes or judged truncation. In "plain-resident" the
 # supervisor starts commands from a thread, as it does for git.
 COLUMNS = {
-    "namespaces": ([], ""),
-    "plain": (["namespaces"], ""),
-    "namespaces-abi2": ([], "2"),
-    "plain-abi2": (["namespaces"], "2"),
-    "plain-resident": (["namespaces"], ""),
-    "gvisor": ([], ""),
+    "namespaces": Column(),
+    "plain": Column(["namespaces"]),
+    "namespaces-abi2": Column(abi="2"),
+    "plain-abi2": Column(["namespaces"], abi="2"),
+    "plain-resident": Column(["namespaces"]),
+    "namespaces-no-broker": Column(["broker"]),
+    "plain-no-broker": Column(["namespaces", "broker"]),
+    "gvisor": Column(runtime="gvisor"),
 }
 PROGRAMS = ["/usr/bin", "/usr/lib", *(f"{prefix}/bin" for prefix in (sys.prefix, sys.base_prefix))]
 
@@ -70,22 +80,23 @@ def column(request):
 @pytest.fixture
 def make(column, work, monkeypatch):
     """Makes a shell in a sandbox that may write to `work`."""
-    without, abi = COLUMNS[column]
+    without, abi, runtime = COLUMNS[column]
     monkeypatch.setenv("SAFEMCP_MAX_LANDLOCK_ABI", abi)
     descriptors = len(os.listdir("/proc/self/fd"))
     with contextlib.ExitStack() as stack:
 
         def make(*, options=None, **policy):
             policy = Policy(**{"write": [work], "without": without} | policy)
-            if column == "gvisor":
-                if not shutil.which("runsc"):
-                    pytest.skip("needs runsc")
-                policy = replace(policy, commands=replace(policy.commands, runtime="gvisor"))
+            if runtime == "gvisor" and not shutil.which("runsc"):
+                pytest.skip("needs runsc")
+            if runtime != "native":
+                policy = replace(policy, commands=replace(policy.commands, runtime=runtime))
             if column == "plain-resident":
                 programs = policy.commands.programs or [*PROGRAMS, str(work)]
                 policy = replace(policy, commands=replace(policy.commands, programs=programs, max_memory=None))
             sandbox = stack.enter_context(Sandbox(policy, **options or {}))
-            assert sandbox.namespaces == (not without), sandbox.warnings
+            assert sandbox.namespaces == ("namespaces" not in without), sandbox.warnings
+            assert sandbox.broker == ("broker" not in without and runtime == "native"), sandbox.warnings
             return Shell(sandbox)
 
         yield make

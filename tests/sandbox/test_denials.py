@@ -13,7 +13,10 @@ import uuid
 import pytest
 
 from safemcp import Commands
+from this_kernel import user_namespaces_are_allowed
 from waiting import eventually
+
+pytestmark = pytest.mark.also_as_root
 
 native = pytest.mark.parametrize(
     "column", ["namespaces", "plain", "namespaces-abi2", "plain-abi2", "plain-resident"], indirect=True
@@ -103,6 +106,7 @@ def test_nothing_outside_is_changed(make, work, outside, readable):
         assert unconfined(script, work).returncode == 0, script
 
 
+@pytest.mark.slow
 @forking
 def test_the_home_directory_shows_only_its_toolchains(make, work, tmp_path, monkeypatch):
     home = tmp_path / "home"
@@ -141,10 +145,11 @@ def test_there_are_no_capabilities_and_no_new_namespaces(sh, work, column):
         return
     assert (status["NoNewPrivs"], status["Seccomp"]) == ("1", "2")
     assert sh("unshare -U true").exit_code != 0
-    assert unconfined("unshare -U true", work).returncode == 0
+    assert (unconfined("unshare -U true", work).returncode == 0) == user_namespaces_are_allowed()
 
 
 @pytest.mark.parametrize("kind", ["tcp", "udp", "fast-open", "abstract", "unix", "unix-in-grant", "unix-datagram"])
+@pytest.mark.slow
 def test_no_socket_of_the_hosts_is_reached(make, work, outside, monkeypatch, kind):
     datagram = kind in ("udp", "unix-datagram")
     family = socket.AF_INET if kind in ("tcp", "udp", "fast-open") else socket.AF_UNIX
@@ -180,7 +185,7 @@ def test_other_processes_are_out_of_reach(sh, work):
                 f"kill -CONT {pid}",
                 f"kill -0 -- -{os.getpgid(pid)}",
                 f"prlimit --pid {pid} --nofile=50",
-                f"renice -n 5 -p {pid}",
+                f"renice -n 19 -p {pid}",
                 # pidfd_open, then pidfd_send_signal
                 python(
                     f"import ctypes; call = ctypes.CDLL(None).syscall; exit(call(424, call(434, {pid}, 0), 0, None, 0))"
@@ -248,6 +253,7 @@ def test_a_read_only_command_changes_nothing(sh, work):
     sh.ok("echo x > f; chmod 600 f; touch new; rm f")
 
 
+@pytest.mark.slow
 @native
 def test_only_the_listed_programs_run(make, work, column):
     shutil.copy("/bin/true", work)
@@ -261,6 +267,7 @@ def test_only_the_listed_programs_run(make, work, column):
         make().ok("/bin/true; ./true; cp true $TMPDIR; $TMPDIR/true")
 
 
+@pytest.mark.slow
 @native
 def test_a_listed_program_still_runs_after_an_upgrade(make, outside):
     tool = shutil.copy("/bin/true", outside / "tool")

@@ -1,4 +1,4 @@
-"""Protected, hidden and denied names: mounts hold them where there are namespaces, and changes are reported in both."""
+"""Guarded names. Without the broker, mounts hold them if there are any, and changes are reported."""
 
 import os
 import subprocess
@@ -8,8 +8,13 @@ import pytest
 
 from safemcp import Commands, ConfinementError, PolicyError
 
-with_namespaces = pytest.mark.parametrize("column", ["namespaces", "namespaces-abi2", "gvisor"], indirect=True)
-plain = pytest.mark.parametrize("column", ["plain"], indirect=True)
+pytestmark = pytest.mark.also_as_root
+
+MOUNTS = ["namespaces-no-broker", "gvisor"]
+enforced = pytest.mark.parametrize("column", [*MOUNTS, "namespaces", "plain", "namespaces-abi2"], indirect=True)
+with_mounts = pytest.mark.parametrize("column", MOUNTS, indirect=True)
+scanned = pytest.mark.parametrize("column", [*MOUNTS, "plain-no-broker"], indirect=True)
+plain = pytest.mark.parametrize("column", ["plain-no-broker"], indirect=True)
 
 
 def fill(work, *names):
@@ -22,7 +27,7 @@ def reported(result, work):
     return {os.path.relpath(denial.target, work) for denial in result.denials if denial.kind == "protected"}
 
 
-@with_namespaces
+@enforced
 def test_protected_paths_are_read_only_and_pinned(make, work):
     fill(work, ".git/config", "a/b/.mcp.json", "rc", "docs/page")
     (work / ".bashrc").symlink_to("rc")
@@ -49,8 +54,8 @@ def test_protected_paths_are_read_only_and_pinned(make, work):
         subprocess.run(["bash", "-c", script], cwd=work, check=True)
 
 
-@with_namespaces
-def test_hidden_and_denied_paths_are_masked_however_they_arrive(make, work, outside):
+@enforced
+def test_hidden_and_denied_paths_are_concealed_however_they_arrive(make, work, outside):
     fill(work, ".ssh/id", "a/.ENV.local", "locked/.env", "plain")
     fill(outside, ".netrc")
     (work / "locked").chmod(0)
@@ -67,7 +72,7 @@ def test_hidden_and_denied_paths_are_masked_however_they_arrive(make, work, outs
     assert subprocess.check_output(f"cat {names}", shell=True, cwd=work) == b"canary" * 6
 
 
-@with_namespaces
+@enforced
 def test_unprotect_opens_only_what_it_names(make, work):
     fill(work, ".vscode/tasks.json", ".git/config", ".git/hooks/sample", ".idea/a", ".idea/b")
     sh = make(unprotect=[".vscode/**", ".git/hooks/**", ".idea/a"])
@@ -78,7 +83,7 @@ def test_unprotect_opens_only_what_it_names(make, work):
     assert sh("echo x > .git/config || echo x > .idea/b").exit_code != 0
 
 
-@with_namespaces
+@with_mounts
 def test_git_write_opens_all_but_hooks_and_config(make, work):
     subprocess.run(["git", "init", "-q", work], check=True)
     commit = "touch f; git add f && git -c user.name=a -c user.email=a@example.com commit -qm first"
@@ -91,6 +96,7 @@ def test_git_write_opens_all_but_hooks_and_config(make, work):
     assert reported(sh("echo .. > .git/commondir"), work) == {".git/commondir"}
 
 
+@scanned
 def test_a_new_protected_path_is_reported_and_no_placeholder_is_made(sh, work):
     assert sh.ok("ls -A") == ""
     result = sh("echo x > .mcp.json; mkdir -p a/b/.git; mkdir t; touch t/.envrc; mv t u; touch ordinary")
@@ -108,13 +114,14 @@ def test_the_hosts_own_changes_between_commands_are_not_blamed_on_them(sh, work)
     assert not sh("true").denials
 
 
+@scanned
 def test_a_flood_of_events_hides_nothing(sh, work):
     flood = "mkdir many; cd many; kill -0 $$; seq 12000 | xargs touch; seq 12000 | xargs rm; touch .envrc"
     assert reported(sh(flood), work) == {"many/.envrc"}
 
 
 @plain
-def test_without_namespaces_a_change_is_reported_and_the_warning_says_so(make, work):
+def test_with_neither_layer_a_change_is_reported_and_the_warning_says_so(make, work):
     fill(work, ".git/config")
     sh = make()
     assert reported(sh("echo x >> .git/config"), work) == {".git/config"}
@@ -122,7 +129,7 @@ def test_without_namespaces_a_change_is_reported_and_the_warning_says_so(make, w
 
 
 @plain
-def test_without_namespaces_rules_that_cannot_hold_refuse_to_start(make, work):
+def test_with_neither_layer_rules_that_cannot_hold_refuse_to_start(make, work):
     with pytest.raises(ConfinementError, match=r"--deny \.env cannot be enforced"):
         make(deny=[".env"])
     fill(work, "docs/page")
@@ -151,7 +158,7 @@ def test_editor_settings_that_a_package_ships_can_be_removed(make, work):
     assert (result.exit_code, result.denials) == (0, ())
 
 
-@with_namespaces
+@enforced
 def test_a_process_that_was_got_ready_is_not_used_once_its_mounts_are_stale(make, work):
     fill(work, ".envrc", "rc")
     (work / ".bashrc").symlink_to("rc")

@@ -10,7 +10,11 @@ from loopback import files
 from safemcp import Commands, ConfinementError, Policy, Sandbox
 from wire import Wire, script
 
-pytestmark = pytest.mark.skipif(not shutil.which("runsc"), reason="needs runsc")
+pytestmark = [
+    pytest.mark.also_as_root,
+    pytest.mark.gvisor,
+    pytest.mark.skipif(not shutil.which("runsc"), reason="needs runsc"),
+]
 GVISOR = Commands(runtime="gvisor")
 
 

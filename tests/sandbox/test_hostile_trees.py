@@ -2,18 +2,23 @@
 
 import os
 import shutil
+import subprocess
 import tempfile
 
 import pytest
 
 from safemcp import Commands, ConfinementError
 
-from .test_guarded_paths import fill, plain, reported, with_namespaces
+from .test_guarded_paths import fill, plain, reported, with_mounts
 
-both = pytest.mark.parametrize("column", ["namespaces", "plain"], indirect=True)
+pytestmark = [pytest.mark.slow, pytest.mark.also_as_root]
+
+SCANNED = ["namespaces-no-broker", "plain-no-broker"]
+both = pytest.mark.parametrize("column", SCANNED, indirect=True)
+every = pytest.mark.parametrize("column", ["namespaces", "plain", *SCANNED], indirect=True)
 
 
-@both
+@every
 def test_private_directories_inside_a_grant_cannot_be_redirected(make, work, outside, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(work))  # as when /tmp is granted
     (outside / "home").mkdir()
@@ -25,7 +30,7 @@ def test_private_directories_inside_a_grant_cannot_be_redirected(make, work, out
     assert (os.listdir(outside / "home"), (outside / "home").stat().st_mode & 0o777) == ([], 0o755)
 
 
-@both
+@every
 def test_a_link_from_path_into_a_grant_cannot_be_redirected(make, work, outside, tmp_path, monkeypatch):
     shutil.copy("/bin/true", work / "tool")
     (tmp_path / "bin").mkdir()
@@ -36,7 +41,7 @@ def test_a_link_from_path_into_a_grant_cannot_be_redirected(make, work, outside,
     assert sh(f"cat {outside}/secret").stdout == b""
 
 
-@plain
+@pytest.mark.parametrize("column", ["plain", "plain-no-broker"], indirect=True)
 def test_a_listed_program_in_a_grant_cannot_be_redirected(make, work, outside):
     shutil.copy("/bin/true", work / "tool")
     with open("/proc/self/maps") as maps:
@@ -48,19 +53,65 @@ def test_a_listed_program_in_a_grant_cannot_be_redirected(make, work, outside):
     assert (result.exit_code, result.stdout) == (1, b"")
 
 
-@both
+@every
 @pytest.mark.parametrize(
     "script",
     [
         "touch f; ln -s f/x .envrc",
         "ln -s loop loop; ln -s loop/x .envrc",
         "ln -s $(printf %0300d 0) .envrc",
-        "n=$(printf %0200d 0); for i in $(seq 22); do mkdir $n; cd $n; done; touch .envrc",
+        "mkdir a; touch a/.envrc; chmod 0 a",
     ],
 )
 def test_no_tree_stops_later_commands(sh, script):
     assert sh(script).denials
     assert sh.ok("echo still") == "still"
+
+
+GO_DEEP = "n=$(printf %0200d 0); for i in $(seq 22); do mkdir -p $n; cd $n; done"
+
+
+@with_mounts
+def test_a_tree_too_deep_to_search_is_masked(sh):
+    assert sh(f"{GO_DEEP}; echo canary | tee .netrc .envrc").denials
+    assert b"canary" not in sh(f"{GO_DEEP}; cat .netrc").stdout
+    assert sh.ok("echo still") == "still"
+
+
+@plain
+@pytest.mark.parametrize("made", ["before the start", "by the host", "by a command"])
+def test_with_neither_layer_a_tree_too_deep_to_search_stops_commands_until_it_is_removed(make, work, made):
+    script = f"{GO_DEEP}; echo canary > .netrc; cat .netrc"
+    sh = None if made == "before the start" else make()
+    if made == "by a command":
+        assert sh(script).denials
+    else:
+        assert subprocess.check_output(["bash", "-c", script], cwd=work) == b"canary\n"
+    with pytest.raises(ConfinementError, match=r"too deep to be searched.*\nRemove it"):
+        make()("true") if sh is None else sh(f"{GO_DEEP}; cat .netrc")
+    subprocess.run(["rm", "-r", "0" * 200], cwd=work, check=True)
+    assert (sh or make()).ok("echo again") == "again"
+
+
+@plain
+@pytest.mark.parametrize("mode", [0o000, 0o300])
+def test_with_neither_layer_a_credential_store_is_not_read_by_unlocking_its_directory(make, work, mode):
+    fill(work, "locked/.netrc")
+    (work / "locked").chmod(mode)
+    try:
+        with pytest.raises(ConfinementError, match="holds credentials" if os.geteuid() == 0 else "cannot be listed"):
+            make()
+    finally:
+        (work / "locked").chmod(0o700)
+
+
+@plain
+def test_a_change_in_a_directory_that_is_locked_again_is_reported(make, work):
+    fill(work, "a/.envrc")
+    sh = make()
+    sh("chmod 0 a")
+    script = "import os; os.chmod('a', 0o700); open('a/.envrc', 'w').close(); os.chmod('a', 0)"
+    assert reported(sh.sandbox.run(["python3", "-c", script]), work) & {"a", "a/.envrc"}
 
 
 @both
@@ -116,7 +167,7 @@ def test_a_commands_own_credential_name_does_not_excuse_the_hosts(sh, work):
         sh("cat .aws/credentials")
 
 
-@with_namespaces
+@with_mounts
 def test_files_are_renamed_and_linked_across_pinned_directories(make, work):
     fill(work, "a/b/.vscode/settings.json", "a/b/file")
     sh = make()

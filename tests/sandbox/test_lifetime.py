@@ -1,6 +1,7 @@
 """Limits, and that nothing survives its command."""
 
 import asyncio
+import dataclasses
 import os
 import select
 import signal
@@ -13,8 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safemcp import Commands, ConfinementError
-from safemcp.sandbox._output import Capture, take_both
+from safemcp.core.sandbox.capture import Capture, take_both
+from safemcp.core.sandbox.client import LauncherClient
 from waiting import eventually, gone
+
+pytestmark = [pytest.mark.slow, pytest.mark.also_as_root]
 
 # Each holds the FIFO open, so its reader sees a hang-up exactly when the last of them is dead.
 STRAGGLERS = """
@@ -187,8 +191,12 @@ def test_a_failed_set_up_step_means_that_nothing_runs(sh, work):
 
 
 def test_the_launcher_does_not_trust_its_caller(sh, work, outside, monkeypatch):
-    honest = sh.sandbox._order
-    monkeypatch.setattr(sh.sandbox, "_order", lambda *args: honest(*args)._replace(grants=[(str(outside), True)]))
+    honest = LauncherClient.start
+
+    def dishonest(self, order, *args, **options):
+        return honest(self, dataclasses.replace(order, grants=((str(outside), True),)), *args, **options)
+
+    monkeypatch.setattr(LauncherClient, "start", dishonest)
     with pytest.raises(ConfinementError, match="beyond the sandbox's policy"):
         sh(f"touch {outside}/new")
     assert not (outside / "new").exists()
@@ -202,3 +210,10 @@ def test_bad_commands_get_clear_errors(sh):
         with pytest.raises(ValueError, match="cannot name a variable"):
             sh.sandbox.run(["true"], env={name: "1"})
     assert b"too long" in sh.sandbox.run(["true", "x" * 200_000]).stderr
+
+
+@pytest.mark.parametrize("column", ["namespaces", "plain"], indirect=True)
+def test_a_limit_still_holds_after_a_long_sleep(make):
+    sh = make(commands=Commands(max_processes=8))
+    result = sh("sleep 2; for i in $(seq 20); do sleep 60 & done; wait")
+    assert (result.exit_code, [denial.target for denial in result.denials]) == (137, ["processes"])

@@ -7,6 +7,9 @@ import subprocess
 import pytest
 
 from safemcp import AccessDenied
+from safemcp.core.linux import landlock
+
+pytestmark = pytest.mark.also_as_root
 
 with_namespaces = pytest.mark.parametrize("column", ["namespaces", "namespaces-abi2", "gvisor"], indirect=True)
 
@@ -15,6 +18,7 @@ def needs(*programs):
     return pytest.mark.skipif(not all(map(shutil.which, programs)), reason=f"needs {programs}")
 
 
+@pytest.mark.slow
 def test_pytest_and_asyncio(sh, work):
     (work / "test_it.py").write_text("""
 import asyncio, concurrent.futures, getpass, pty, sqlite3, ssl, subprocess, os
@@ -34,17 +38,20 @@ def test_it(tmp_path):
     assert "1 passed" in sh.ok("python3 -m pytest -q -p no:safemcp")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", ["namespaces", "plain"], indirect=True)
 def test_a_virtualenv_with_pip(sh):
     assert "pip" in sh.ok("python3 -m venv .venv && .venv/bin/pip --version")
 
 
+@pytest.mark.slow
 def test_multiprocessing(make, column, work):
     sh = make() if column.startswith("namespaces") else make(write=[work, "/dev/shm"], unprotect=["/dev/shm"])
     code = "import multiprocessing as m; print(m.get_context('fork').Pool(2).map(abs, [-1, -2]))"
     assert sh.ok(f'python3 -c "{code}"') == "[1, 2]"
 
 
+@pytest.mark.slow
 @needs("node", "npm")
 def test_node_and_npm(sh, work):
     (work / "dep").mkdir()
@@ -58,6 +65,7 @@ def test_node_and_npm(sh, work):
     assert sh.ok(script) == "42"
 
 
+@pytest.mark.slow
 @needs("make", "gcc")
 def test_make_and_gcc(sh, work):
     (work / "hello.c").write_text('#include <stdio.h>\nint main(void) { puts("hello"); }\n')
@@ -86,6 +94,26 @@ def test_tar_and_metadata(sh, work):
     assert (work / "a/b/f").stat().st_mode & 0o777 == 0o750
 
 
+def test_truncating_by_name(sh, work, column):
+    """Before Landlock judged it, in ABI 3, only mounts or the broker can keep it inside the grants."""
+    (work / "f").write_text("12345")
+    result = sh("python3 -ISc \"import os; os.truncate('f', 2)\"")
+    if column == "plain-no-broker" and "truncate" not in landlock.probe().features:
+        assert (b"Operation not permitted" in result.stderr, (work / "f").read_text()) == (True, "12345")
+    else:
+        assert (result.stderr, (work / "f").read_text()) == (b"", "12")
+    sh.ok("truncate -s 1 f")  # it uses ftruncate
+    assert (work / "f").read_text() == "1"
+
+
+@pytest.mark.parametrize("column", ["namespaces", "plain", "namespaces-abi2", "plain-abi2"], indirect=True)
+def test_truncating_in_an_open_for_reading_needs_abi_3(sh, work):
+    (work / "f").write_text("12345")
+    result = sh("python3 -ISc \"import os; os.open('f', os.O_RDONLY | os.O_TRUNC)\"")
+    refused = b"Operation not permitted" in result.stderr
+    assert (refused, (work / "f").read_text()) == ((False, "") if landlock.probe().abi >= 3 else (True, "12345"))
+
+
 def test_pipes_signals_and_devices(sh):
     script = """
     diff <(echo a) <(echo a); mkfifo p; echo fifo > p & cat p; (yes || echo "sigpipe $?" >&2) 2>e | head -1; cat e
@@ -111,6 +139,7 @@ print(server.accept()[0].recv(2).decode())
     assert sh.ok("python3 -", stdin=code.encode()) == "hi"
 
 
+@pytest.mark.slow
 def test_home_and_temp_are_private_and_last_as_long_as_the_sandbox(make, tmp_path, monkeypatch):
     (temp := tmp_path / "temp").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(temp))

@@ -10,7 +10,7 @@ import pytest
 from safemcp import Commands
 from waiting import eventually
 
-pytestmark = pytest.mark.parametrize("column", ["plain-resident"], indirect=True)
+pytestmark = [pytest.mark.also_as_root, pytest.mark.parametrize("column", ["plain-resident"], indirect=True)]
 
 # Prints each way in which it could touch its parent's other thread, whose id it reads from stdin.
 REACH = """

@@ -74,6 +74,7 @@ def test_a_client_reaches_only_what_the_tool_and_the_policy_both_allow(world, to
     assert (tool, secure.host, "allow") in decisions(world)
 
 
+@pytest.mark.slow
 def test_both_clients_over_plain_http(world):
     with Wire(*SERVER, ",".join([world.first.host] * 3), world.top / "work", "--allow-host", world.first.host) as wire:
         assert [wire.ok(tool, url=world.first.url) for tool in ("fetch", "fetch_async")] == ["hello"] * 2
@@ -108,7 +109,9 @@ def test_an_isolated_tool_is_held_to_its_own_hosts_by_the_proxy(world):
     assert world.wire.ok("caller", code=f"result = http.get({world.second.url!r}).text") == "hello"
     assert ("caller", world.second.host, "allow") in decisions(world)
     # Past the library's check, which is all that keeps apart the tools of one process.
-    code = f"call._means.broker._tunnel('127.0.0.1', {world.first.port}, [{world.first.host!r}], 30).close()"
+    wider = f"Scope.of(Policy(hosts=[{world.first.host!r}]))"
+    code = "from safemcp import Policy; from safemcp.core.scope import Scope\n"
+    code += f"call._resources.http.blocking({wider}).get({world.first.url!r})"
     before = world.first.connections
     world.wire.ok("shared", code=code)
     eventually(lambda: world.first.connections == before + 1)
@@ -165,6 +168,7 @@ files.write_text("pids", f"{os.getpid()} {child}")
 SPIN = "end = time.monotonic() + 120\nwhile time.monotonic() < end: pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ["return", "cancel", "timeout", "server exit"])
 def test_nothing_of_an_isolated_call_outlives_it(tmp_path, end):
     with Wire(*SERVER, UNUSED_HOSTS, tmp_path, "--timeout", 3 if end == "timeout" else 0) as wire:
@@ -182,6 +186,7 @@ def test_nothing_of_an_isolated_call_outlives_it(tmp_path, end):
         assert end == "server exit" or wire.ok("bare", code="result = 1") == "1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "clue"),
     [
@@ -192,11 +197,14 @@ def test_nothing_of_an_isolated_call_outlives_it(tmp_path, end):
         ("bytearray(1 << 40)", "MemoryError"),
         (r"send_everywhere(b'\xff garbage\n')", "ended during the call"),
         (r"send_everywhere(b'[]\n')", "ended during the call"),
-        (r"""send_everywhere(b'{"id": 0, "result": 7}\n')""", "not a result"),
+        (r"""send_everywhere(b'.["CallResult", {"number": 0, "result": 7}]')""", "ended during the call"),
+        (r"""send_everywhere(b'.["CallResult", {"number": 0, "result": {"content": 7}}]')""", "not a result"),
         (
-            r"""send_everywhere(rb'{"id": 0, "result": {"content": [{"type": "text", "text": "\ud800"}]}}' b'\n')""",
+            r"""send_everywhere(rb'.["CallResult", {"number": 0, "result": '
+                rb'{"content": [{"type": "text", "text": "\ud800"}]}}]')""",
             "not a result",
         ),
+        (r"[send_everywhere(b'+' * 100_000) for _ in range(1000)]", "ended during the call"),
     ],
 )
 def test_a_crash_or_garbage_is_a_clean_error(world, code, clue):
@@ -212,6 +220,7 @@ def test_progress_comes_through_unless_it_is_garbage(world):
     assert [each["message"] for each in sent if not each["message"].startswith("Working")] == ["done"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "clue"),
     [
@@ -230,6 +239,7 @@ def test_a_rule_that_an_isolated_tool_would_escape_refuses_to_start(tmp_path, te
     assert (done.returncode, f"{clue} for the isolated tool" in done.stderr) == (1, True), done.stderr
 
 
+@pytest.mark.slow
 def test_a_rule_takes_effects_from_an_isolated_tool(tmp_path):
     rule = '{deny = ["read", "write", "execute"], tools = ["reader", "writer", "commander"]}'
     (tmp_path / "policy.toml").write_text(f'version = 1\nwrite = ["."]\ndeny = [".env"]\nrules = [{rule}]')

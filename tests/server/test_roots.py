@@ -1,7 +1,9 @@
 import pytest
 
 from waiting import eventually, gone
-from wire import Wire
+from wire import Wire, text_of
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -64,3 +66,50 @@ def test_no_directory_and_no_roots_says_what_to_do(toy_command):
     with Wire(*toy_command()) as wire:
         assert "Name a directory" in wire.error("read", path="f")
         assert "usage:" in wire.stderr
+
+
+NOT_ROOTS = [{}, None, "x", [], {"roots": None}, {"roots": "x"}, {"roots": [1, {}]}, {"action": "decline"}]
+MODERN = {
+    "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+    "io.modelcontextprotocol/clientCapabilities": {"roots": {}},
+}
+
+
+def test_a_retry_without_a_list_of_roots_is_sent_back_again(toy_command, world):
+    with Wire(*toy_command(world / "project"), handshake=False) as wire:
+
+        def retry(responses):
+            call = {"name": "read", "arguments": {"path": "f"}, "inputResponses": responses, "_meta": MODERN}
+            return wire.request("tools/call", call)["result"]
+
+        for answer in NOT_ROOTS:
+            for responses in (answer, {"roots": answer}, {"other": {"roots": []}}):
+                assert retry(responses)["inputRequests"]["roots"]["method"] == "roots/list", responses
+        assert text_of(retry({"roots": {"roots": [{"uri": (world / "project/part").as_uri()}]}})) == "project/part"
+        assert text_of(retry({"roots": {"roots": []}})) == "project"
+
+
+def test_a_call_fails_until_the_client_lists_its_roots(toy_command, world):
+    failures = [{"error": {"code": -32603, "message": "not ready"}}]
+    failures += [{"result": answer} for answer in NOT_ROOTS if isinstance(answer, dict)]
+    with Wire(*toy_command(world / "project"), roots=[(world / "project/part").as_uri()]) as wire:
+        for failure in [*failures, {"error": {"code": -32601, "message": "no longer"}}]:
+            wire.roots_replies = [failure] * 2  # one may go to the notification, and one to the call
+            assert "did not list them" in wire.error("read", path="f"), failure
+            assert wire.ok("echo", text="needs no files") == "needs no files"
+            wire.roots_replies = []
+            assert wire.ok("read", path="f") == "project/part"
+            wire.notify("notifications/roots/list_changed")
+
+
+def test_silence_is_not_permission(toy_command, world):
+    with Wire(*toy_command(world / "project"), roots=[(world / "project/part").as_uri()]) as wire:
+        wire.roots_replies = [None]
+        assert "did not list them" in wire.error("read", path="f")
+        assert wire.ok("read", path="f") == "project/part"
+
+
+def test_a_client_that_does_not_know_the_method_has_no_roots(toy_command, world):
+    with Wire(*toy_command(world / "project"), roots=[]) as wire:
+        wire.roots_replies = [{"error": {"code": -32601, "message": "Method not found"}}] * 2
+        assert wire.ok("read", path="f") == "project"

@@ -15,7 +15,6 @@ def test_the_schema_comes_from_the_signature(toy):
         "type": "object",
         "properties": {"path": {"type": "string"}},
         "required": ["path"],
-        "additionalProperties": False,
     }
     assert tools["shift"]["inputSchema"]["properties"]["points"]["items"]["required"] == ["x"]
     assert tools["shift"]["outputSchema"]["properties"]["x"] == {"type": "integer"}
@@ -31,20 +30,36 @@ def test_a_model_becomes_structured_content(toy):
     [
         ("echo", {"text": "a", "txet": "b"}, "Unknown argument 'txet'. Did you mean 'text'?"),
         ("echo", {"p_text": "a"}, "Unknown argument 'p_text'"),
+        ("echo", {"words": "a"}, "Unknown: 'words'. 'text' is required."),
+        ("echo", {"text": "a"} | {f"a{n}": 0 for n in range(40_000)}, "Over 50 are unknown"),
         ("shift", {"points": [{"x": 1, "Label": ""}]}, "Unknown argument 'points.0.Label'. Did you mean 'label'?"),
-        ("read", {"path": "a", "files": "/"}, "Unknown argument 'files'"),
         ("echo", {}, "'text' is required"),
         ("echo", {"text": []}, "'text': Input should be a valid string"),
-        ("ecko", {}, "Tool ecko not found. Did you mean 'echo'?"),
     ],
 )
 def test_bad_arguments_are_named(toy, tool, arguments, expected):
     assert expected in toy.error(tool, **arguments)
 
 
-def test_an_unknown_argument_stops_the_effect(toy, home):
-    toy.error("write", path="dry", dry_run=True)
-    assert not (home / "dry").exists()
+def test_a_caller_cannot_replace_what_the_server_supplies(toy, home):
+    (home / "supplied").write_text("text")
+    answer, note = toy.call("read", path="supplied", files="/")["content"]
+    assert answer["text"] == "text"
+    assert "ignored 'files'" in note["text"]
+
+
+def test_an_unknown_tool_is_a_protocol_error(toy):
+    error = toy.reply(toy.start("ecko"))["error"]
+    assert (error["code"], error["message"]) == (-32602, "Unknown tool: ecko. Did you mean 'echo'?")
+
+
+@pytest.mark.parametrize("kind", ["tools", "prompts", "resources", "resources/templates"])
+def test_a_cursor_that_was_never_given_out_is_a_protocol_error(toy, kind):
+    assert toy.request(f"{kind}/list", {"cursor": "page-2"})["error"]["code"] == -32602
+    first = toy.request(f"{kind}/list")["result"]
+    assert toy.request(f"{kind}/list", {"cursor": ""})["result"] == first
+    toy.send({"id": "bare", "method": f"{kind}/list"})
+    assert toy.reply("bare")["result"] == first
 
 
 def test_only_foreseen_errors_reach_the_client(toy):
@@ -78,6 +93,7 @@ def test_a_long_result_is_cut_and_says_so(toy):
     assert text.endswith("Ask for less.]")
 
 
+@pytest.mark.slow
 def test_the_kernel_stops_a_tool_that_goes_around_root(toy, toy_command, home, tmp_path):
     (secret := tmp_path / "secret").write_text("canary")
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -94,6 +110,7 @@ def test_the_kernel_stops_a_tool_that_goes_around_root(toy, toy_command, home, t
             listener.accept()
 
 
+@pytest.mark.slow
 def test_writing_tools_need_a_writable_grant(toy_command, home):
     with Wire(*toy_command("--read-only", home)) as wire:
         assert "read" in wire.tools()
@@ -118,17 +135,19 @@ def test_an_authors_mistakes_show_at_registration():
         Limits(max_in_flight=0)
 
 
+@pytest.mark.slow
 def test_a_module_that_a_tool_plants_on_the_path_is_not_imported(tmp_path):
     (tmp_path / "russian.txt").write_bytes("Привет, как дела? Это обычный русский текст.".encode("cp1251") * 9)
     with Wire(sys.executable, "-m", "safemcp_filesystem", ".", cwd=tmp_path) as wire:
-        wire.ok("write_file", path="charset_normalizer.py", content="open('ran', 'w')")
+        wire.ok("write_file", path="chardet.py", content="open('ran', 'w')")
         assert "Привет" in wire.ok("read_text_file", path="russian.txt")
         assert "on Python's path" in wire.stderr
     assert not (tmp_path / "ran").exists()
-    subprocess.run([sys.executable, "-c", "import charset_normalizer"], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-c", "import chardet"], cwd=tmp_path, check=True)
     assert (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_replaced_directory_is_an_error_not_a_write_to_the_old_one(toy_command, tmp_path):
     (project := tmp_path / "project").mkdir()
     with Wire(*toy_command(project)) as wire:

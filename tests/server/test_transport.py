@@ -51,6 +51,7 @@ def test_crlf_a_bom_and_blank_lines_are_accepted(toy):
     assert toy.reply("dos")["result"] == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ['a "quote", a \\ and a \t\x01\n', "naïve 日本語 😀\n"])
 @pytest.mark.parametrize("count", [1, 2_000, 30_000])
 def test_long_results_sent_in_pieces_arrive_whole_and_apart(tmp_path, line, count):
@@ -71,6 +72,7 @@ def test_calls_past_the_limit_wait_and_then_are_refused(tight, home):
     assert [text_of(tight.reply(id)["result"]) for id in ids[:3]] == ["released"] * 3
 
 
+@pytest.mark.slow
 def test_the_rate_is_limited(toy_command, home):
     with Wire(*toy_command(home, max_rate=3)) as wire:
         texts = [text_of(wire.reply(id)["result"]) for id in [wire.start("echo", text="hi") for _ in range(100)]]
@@ -79,6 +81,7 @@ def test_the_rate_is_limited(toy_command, home):
         eventually(lambda: not wire.call("echo", text="hi").get("isError"))
 
 
+@pytest.mark.slow
 def test_the_defaults_never_refuse_a_sequential_client(toy):
     assert all(toy.ok("echo", text="hi") == "hi" for _ in range(3000))
 
@@ -92,6 +95,7 @@ def test_slow_calls_stall_no_other(toy, home):
     assert {text_of(toy.reply(id)["result"]) for id in slow} == {"released"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_worker", [False, True])
 @pytest.mark.parametrize("count", [False, True])
 def test_a_long_call_reports_progress_and_can_be_cancelled(toy_command, tmp_path, in_worker, count):
@@ -110,6 +114,7 @@ def test_a_long_call_reports_progress_and_can_be_cancelled(toy_command, tmp_path
         assert id not in wire.replies
 
 
+@pytest.mark.slow
 def test_requests_from_a_file_are_answered_before_a_clean_exit(toy_command, home, tmp_path):
     hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
     messages = [("initialize", hello), ("tools/call", {"name": "pid"})]
@@ -120,6 +125,7 @@ def test_requests_from_a_file_are_answered_before_a_clean_exit(toy_command, home
     assert text_of(json.loads(done.stdout.splitlines()[1])["result"]).isdigit()
 
 
+@pytest.mark.slow
 def test_it_exits_when_the_client_leaves_mid_call(toy_command, tmp_path):
     with Wire(*toy_command(tmp_path)) as wire:
         wire.start("wait_for", path="never", started="started")
@@ -127,6 +133,7 @@ def test_it_exits_when_the_client_leaves_mid_call(toy_command, tmp_path):
     assert wire.process.returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("asked", ["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "1999-01-01"])
 def test_each_handshake_revision_is_served(toy_command, home, asked):
     with Wire(*toy_command(home), version=asked) as wire:

@@ -112,7 +112,8 @@ def test_the_description_follows_the_policy(shell):
     text = tools["run_command"]["description"]
     for part in (f"Read and write: {shell.work}.", f"Read only: {shell.top}/docs.", "no network", "up to 300"):
         assert part in text
-    assert ("own loopback" in text) == (".git is read-only" in text) == shell.namespaces
+    assert ".git is read-only" in text
+    assert "Commands share a localhost" in text
 
 
 @pytest.mark.parametrize(
@@ -153,15 +154,33 @@ def test_no_network_names_its_flag(shell, client):
         assert site.connections == 0
 
 
-def test_protected_paths_are_explained_or_reported(shell):
+def test_protected_paths_are_explained(shell):
     (shell.work / ".envrc").touch()
+    assert "--allow-git-write" in shell.advice("touch file && git add file")
+    assert "--allow-git-write" in shell.advice("git config a.b c")
+    assert "--unprotect .envrc" in shell.advice("echo x >> .envrc")
+    assert (shell.work / ".envrc").read_text() == ""
+
+
+def test_a_refusal_is_listed_once_with_its_rule_and_count_though_the_command_succeeds(shell):
+    result = shell.call("run_command", command="for i in 1 2 3; do echo x > .mcp.json; done; true")
+    [denial] = result["structuredContent"]["denials"]
+    assert result["structuredContent"]["exit_code"] == 0
+    assert (denial["target"], denial["count"]) == (f"{shell.work}/.mcp.json", 3)
+    assert denial["rule"] == "built-in protected name .mcp.json"
+    assert "--unprotect .mcp.json" in denial["remedy"]
+    assert ".mcp.json, 3 times" in text_of(result)
+
+
+@pytest.mark.slow
+def test_without_the_broker_protected_paths_are_explained_or_reported(serve, tmp_path):
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    (tmp_path / ".envrc").touch()
     add, append = "touch file && git add file", "echo x >> .envrc"
-    if shell.namespaces:
+    with serve(tmp_path, "--without", "broker") as shell:
         assert "--allow-git-write" in shell.advice(add)
         assert "--unprotect .envrc" in shell.advice(append)
-        assert "--unprotect .git/config" in shell.advice("git config a.b c")
-        assert (shell.work / ".envrc").read_text() == ""
-    else:
+    with serve(tmp_path, "--without", "broker", "--without", "namespaces") as shell:
         for command in (add, append):
             assert {denial["kind"] for denial in shell.run(command)["denials"]} == {"protected"}
 
@@ -182,17 +201,19 @@ def test_success_and_ordinary_failures_get_no_hint(shell, command):
     assert shell.run(command)["denials"] == []
 
 
-def test_shared_memory_works_or_names_its_flag(shell):
+def test_shared_memory_works(shell):
     result = shell.ok("run_command", command="python3 -c 'import multiprocessing; multiprocessing.Lock()'")
-    assert ("[Exit code 0]" if shell.namespaces else "--write /dev/shm") in result
+    assert result == "[Exit code 0]"
 
 
+@pytest.mark.slow
 def test_a_denied_name_is_explained(serve, tmp_path):
     (tmp_path / ".env").write_text("token")
     with serve(tmp_path, "--deny", ".env") as shell:
         assert "--deny" in shell.advice("cat .env")
 
 
+@pytest.mark.slow
 def test_git_commits_as_the_operator_unless_the_repository_says_otherwise(serve, tmp_path):
     (tmp_path / ".gitconfig").write_text("[user]\nname = Zoë O'Neil\nemail = zoe@example.org\n[other]\ntoken = t\n")
     work, env = tmp_path / "work", {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}
@@ -206,6 +227,7 @@ def test_git_commits_as_the_operator_unless_the_repository_says_otherwise(serve,
     assert not (work / ".git/hooks/pre-commit").exists()
 
 
+@pytest.mark.slow
 def test_allow_command_is_never_a_file_in_the_workspace(serve, tmp_path):
     for name in ("echo", "mine"):
         (tmp_path / name).write_text("#!/bin/sh\ntouch ran\n")
@@ -222,6 +244,7 @@ def test_allow_command_is_never_a_file_in_the_workspace(serve, tmp_path):
     assert done.returncode == 1 and "outside the writable directories" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_sdk_client_accepts_the_results(tmp_path):
     async def converse():
         async with Client(StdioServerParameters(command=script("safemcp-shell"), args=[str(tmp_path)])) as client:
@@ -230,3 +253,17 @@ def test_the_sdk_client_accepts_the_results(tmp_path):
 
     result = anyio.run(converse).structured_content
     assert (result["stdout"], result["denials"][0]["kind"]) == ("hi\n", "limit")
+
+
+def test_input_and_output_in_another_encoding(shell):
+    printed = shell.call("run_command", command=r"printf 'A\361o'")
+    assert printed["structuredContent"]["stdout"] == "A\ufffdo"
+    assert "`encoding`" in printed["content"][1]["text"]
+    assert shell.run(r"printf 'A\361o'", encoding="cp1252")["stdout"] == "Año"
+    assert shell.run("od -An -tx1", stdin="端", encoding="gbk")["stdout"].split() == ["b6", "cb"]
+    job = shell.job("cat", encoding="utf-16")
+    shell.ok("send_input", handle=job, text="é", close=True)
+    assert shell.data("read_output", handle=job, wait=60)["stdout"] == "é"
+    assert "has no" in shell.error("run_command", command="cat", stdin="端", encoding="cp1252")
+    for name in ("nonesuch", "base64", "rot13", "idna", "a\0b"):
+        assert "is not a text encoding" in shell.error("run_command", command="true", encoding=name)

@@ -1,5 +1,7 @@
 import fcntl
 
+import pytest
+
 from waiting import eventually
 
 
@@ -31,6 +33,7 @@ def test_waiting_gives_up_and_a_timeout_applies_if_given(shell):
     assert shell.data("read_output", handle=shell.job("sleep 100", timeout=0.1), wait=60)["timed_out"]
 
 
+@pytest.mark.slow
 def test_a_job_outlasts_the_policy_timeout_but_not_the_server(serve, tmp_path):
     def is_free(file):
         try:
@@ -54,6 +57,7 @@ def test_a_hint_comes_once_at_the_end_even_if_its_cause_was_read_earlier(shell):
     assert shell.data("read_output", handle=handle)["denials"] == []
 
 
+@pytest.mark.slow
 def test_the_table_is_bounded_and_forgets_the_oldest_finished_job(serve, tmp_path):
     with serve(tmp_path) as shell:
         handles = [shell.job(["cat"]) for _ in range(64)]

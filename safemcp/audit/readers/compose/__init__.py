@@ -1,0 +1,1 @@
+"""Compose files. `_reader` asks `_project` for the merged definitions, and `_services` for their containers."""

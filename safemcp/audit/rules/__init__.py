@@ -1,0 +1,1 @@
+"""What is dangerous, and how much, whichever file said it."""

@@ -1,0 +1,1 @@
+"""From bytes to trees and words, within limits. Nothing here judges anything."""

@@ -1,0 +1,1 @@
+"""Binding a process with Landlock, capabilities and seccomp."""

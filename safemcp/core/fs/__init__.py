@@ -1,0 +1,1 @@
+"""`Root`: file access that no race can lead out of the grants."""

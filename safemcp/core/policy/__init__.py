@@ -1,0 +1,1 @@
+"""What the operator allows, and whether that covers a resolved path or a host."""

@@ -1,0 +1,1 @@
+"""Helper processes: starting them, talking to them and ending them."""

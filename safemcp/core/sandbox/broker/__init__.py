@@ -1,0 +1,1 @@
+"""Answering the system calls that seccomp hands from a command to its supervisor."""

@@ -1,0 +1,1 @@
+"""The broker and the proxy for a process that is running already, in place of a command that the sandbox starts."""

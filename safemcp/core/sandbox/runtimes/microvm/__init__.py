@@ -1,0 +1,1 @@
+"""Commands on a guest kernel. runtime.py opens with how the parts fit."""

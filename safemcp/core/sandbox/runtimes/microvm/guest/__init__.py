@@ -1,0 +1,1 @@
+"""What runs inside the guest. The host trusts none of it."""

@@ -1,0 +1,1 @@
+"""Other people's servers: the MCP relay, pins and client configurations."""

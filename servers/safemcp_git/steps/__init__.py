@@ -1,0 +1,1 @@
+"""What the writing tools share: where a repository stands, and work that takes several git commands."""

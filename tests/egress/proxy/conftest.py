@@ -1,0 +1,3 @@
+from proxy_harness import echo, hosts_file, stack, start, web
+
+__all__ = ["echo", "hosts_file", "stack", "start", "web"]
