@@ -1,4 +1,5 @@
 import time
+from contextlib import suppress
 
 import psutil
 
@@ -17,3 +18,13 @@ def gone(pid):
         return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def started_with(argument):
+    """Our descendants that have this argument, each parent before its children."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # a spare helper may end at any moment
+            if argument in process.cmdline():
+                found.append(process)
+    return found

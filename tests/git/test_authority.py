@@ -5,7 +5,6 @@ import hashlib
 import json
 import re
 import subprocess
-import time
 from types import SimpleNamespace
 
 import httpx2
@@ -15,6 +14,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 import loopback
 from git_scenes import Scene
+from waiting import eventually
 from wire import script, text_of
 
 FILES = {"a": "a\n", "docs/d": "d\n", "keep/k": "k\n", "frozen/f": "f\n", "private/p": "SECRET\n"}
@@ -53,14 +53,6 @@ def last_call(log):
     found = entries(log)
     own = [entry for entry in found if entry["call"] == found[-1]["call"] and entry["event"] == "decision"]
     return [(entry["decision"], entry["effect"], entry["resource"]) for entry in own], found[-1]["status"]
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return found
 
 
 @pytest.fixture(scope="module", params=[[], ["--without", "namespaces"]], ids=["default", "without namespaces"])
@@ -186,7 +178,7 @@ def test_a_kill_during_a_commit(serve, make_repo, tmp_path, hook, made):
     flags, arguments = ["-r", repo, "--audit-log", tmp_path / "log"], {"message": "second", "operation_id": "cut"}
     with serve(*flags, "--allow-hooks") as wire:
         wire.start("git_commit", **arguments)
-        wait_for((repo / "waiting").exists)
+        eventually((repo / "waiting").exists)
         wire.process.kill()
     waits.unlink()
     with serve(*flags) as wire:
@@ -239,7 +231,7 @@ def test_tenants_over_http(serve, make_repo, tmp_path):
         flags = ["--policy", tmp_path / "policy.toml", "--audit-log", tmp_path / "log", "--http", "0"]
         with serve(*flags, handshake=False) as server:
             try:
-                url = wait_for(lambda: server.process.poll() or re.search(r"Listening on (\S+)", server.stderr))[1]
+                url = eventually(lambda: server.process.poll() or re.search(r"Listening on (\S+)", server.stderr))[1]
                 tag, ask = (
                     ("git_tag", {"tag_name": "v1", "operation_id": "1"}),
                     ("get_operation", {"operation_id": "1"}),

@@ -3,10 +3,10 @@
 import itertools
 import os
 import sys
-import time
 
 import pytest
 
+from waiting import eventually
 from wire import Wire, text_of
 
 # The server with its first layer taken out, and with tools that pass anything to git.
@@ -197,8 +197,7 @@ def test_a_cancelled_or_timed_out_call_leaves_no_lock(serve, make_repo):
     repo.write("plain.txt", "plain\n")
     with serve("-r", repo, "--allow-hooks", "--timeout", "4") as wire:
         call = wire.start("git_add", files=["a.txt"])
-        while not (repo / "waiting").exists():
-            time.sleep(0.01)
+        eventually((repo / "waiting").exists)
         assert (repo / ".git/index.lock").exists()
         wire.notify("notifications/cancelled", {"requestId": call})
         wire.ok("git_add", files=["plain.txt"])

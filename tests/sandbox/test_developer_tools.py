@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from safemcp import Commands
-from waiting import eventually
+from waiting import eventually, started_with
 
 pytestmark = pytest.mark.slow
 
@@ -140,14 +140,7 @@ def test_a_tracer_cannot_keep_its_command_alive(sh):
     marker = f"marker-{os.getpid()}"
     result = sh.sandbox.run([sys.executable, "-c", HOLD_THE_EXIT, marker], timeout=2)
     assert (result.stdout, result.timed_out) == (b"0\n", True)
-    assert not [child for child in psutil.Process().children(recursive=True) if marker in _words(child)]
-
-
-def _words(process):
-    try:
-        return process.cmdline()
-    except psutil.Error:
-        return []
+    assert not started_with(marker)
 
 
 @on_any_host

@@ -131,11 +131,11 @@ def test_a_refused_loopback_port_is_a_denial_only_if_the_host_listens_there(star
 
 
 def test_a_failed_dial_gives_its_errno_and_no_denial(start, closed_port, monkeypatch):
-    monkeypatch.setattr(gate, "CONNECT_TIMEOUT", 0.2)
     monkeypatch.setattr(direct, "HEAD_START", 0)
     proxy = start(f"127.0.0.1:{closed_port}", "missing.test", "slow.test")
     assert proxy.dial("127.0.0.1", closed_port, patient=False)[1] == errno.ECONNREFUSED
     assert proxy.dial(*proxy.look_up("missing.test"), 443)[1] == errno.EHOSTUNREACH
+    monkeypatch.setattr(gate, "CONNECT_TIMEOUT", 0.2)  # on a busy machine, it would overtake the errors above
     assert proxy.dial(*proxy.look_up("slow.test"), 443)[1] == errno.ETIMEDOUT
     stream, code = proxy.dial(*proxy.look_up("slow.test"), 443, patient=False)
     assert (code, everything(stream), proxy.denials()) == (0, b"", [])

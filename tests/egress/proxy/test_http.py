@@ -70,12 +70,13 @@ def test_a_commands_own_list_only_narrows(start, web, echo):
 
 
 def test_an_unreachable_host_is_not_a_denial(start, stack, monkeypatch):
-    monkeypatch.setattr(gate, "CONNECT_TIMEOUT", 0.2)
     deaf = stack.enter_context(socket.socket())
     deaf.bind(("127.0.0.1", 0))
     causes = {"127.0.0.1:{1}".format(*deaf.getsockname()): b"refused", "missing.test": b"known", "slow.test": b"timed"}
     proxy = start(*causes)
     for where, cause in causes.items():
+        if where == "slow.test":  # on a busy machine, a short limit would overtake the other causes
+            monkeypatch.setattr(gate, "CONNECT_TIMEOUT", 0.2)
         assert status(reply := proxy.ask(connect(where))) == 502 and cause in reply
     assert proxy.denials() == []
 

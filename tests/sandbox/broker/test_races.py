@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from safemcp import ConfinementError
-from waiting import eventually
+from waiting import eventually, started_with
 
 pytestmark = [pytest.mark.slow, pytest.mark.also_as_root]
 
@@ -82,7 +82,7 @@ while True:
 def test_a_command_whose_broker_is_killed_cannot_write(sh, work):
     job = sh.sandbox.start([sys.executable, "-S", "-c", STUBBORN])
     eventually(lambda: os.listdir(work))
-    command = next(each for each in psutil.Process().children(recursive=True) if STUBBORN in each.cmdline())
+    command = started_with(STUBBORN)[0]
     supervisor = command.parent()
     launcher = supervisor.parent()
     launcher.send_signal(signal.SIGSTOP)  # or it would end the command at once
