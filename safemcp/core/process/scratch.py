@@ -5,13 +5,14 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from safemcp.core.fs.anchors import open_exactly
 from safemcp.core.linux.files import closing
 
 
 def remove_scratch(path: str) -> None:
-    if os.path.realpath(path) != path:  # it lies in a grant, and a command has put a link in its place
-        return
-    with suppress(OSError), _unlocked(path) as top:
+    """`path` is real. It may lie in a grant, so if a command has put a link on the way, nothing is removed."""
+    above, own_name = os.path.split(path)
+    with suppress(OSError), closing(open_exactly(above)) as parent, _unlocked(own_name, parent) as top:
         # Each directory is moved to the top before it is emptied, so no depth needs a stack or a long path.
         pending = ["."]
         while pending:
@@ -21,7 +22,7 @@ def remove_scratch(path: str) -> None:
                     with suppress(OSError):
                         pending += _unlink_or_lift(child, directory, top)
                 os.rmdir(name, dir_fd=top)
-        os.rmdir(path)
+        os.rmdir(own_name, dir_fd=parent)
 
 
 def _unlink_or_lift(name: str, directory: int, top: int) -> list[str]:
@@ -37,7 +38,7 @@ def _unlink_or_lift(name: str, directory: int, top: int) -> list[str]:
 
 
 @contextmanager
-def _unlocked(name: str, parent: int | None = None) -> Iterator[int]:
+def _unlocked(name: str, parent: int) -> Iterator[int]:
     """Open a directory, never a link, whatever its mode. Go's module cache, for one, is read-only."""
     with closing(os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)) as handle:
         if os.fstat(handle).st_mode & stat.S_IRWXU != stat.S_IRWXU:
